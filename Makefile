@@ -1,0 +1,50 @@
+PYTHON ?= python3
+JOBS ?= $(shell nproc)
+
+BIN := $(CURDIR)/.venv/bin
+export PATH := $(BIN):$(PATH)
+export TPU_SKIP_MDS_QUERY := 1
+
+CXX_FILES := $(shell find csrc -name '*.cc' -o -name '*.h')
+PYTEST := $(BIN)/python -m pytest -q -n $(JOBS) --dist loadfile
+
+.PHONY: setup demo test test-slow lint format bench clean
+
+setup: build/installed
+
+.venv/ready: requirements-dev.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet -r requirements-dev.txt
+	touch $@
+
+build/installed: .venv/ready pyproject.toml CMakeLists.txt $(CXX_FILES)
+	TORCH_DEVICE_BACKEND_AUTOLOAD=0 CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) \
+	  $(BIN)/pip install --quiet --no-build-isolation --no-deps --config-settings build-dir=build -e .
+	touch $@
+
+demo: setup
+	$(BIN)/python examples/generate.py
+
+test: setup lint
+	$(PYTEST) -m 'not slow'
+
+test-slow: setup
+	$(PYTEST) -m slow
+
+lint: setup
+	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
+	$(BIN)/ruff format --check --quiet
+	$(BIN)/ruff check --quiet
+	$(BIN)/mypy
+	$(BIN)/python tools/tidy.py --jobs $(JOBS) build
+
+format: .venv/ready
+	$(BIN)/clang-format -i $(CXX_FILES)
+	$(BIN)/ruff format --quiet
+	$(BIN)/ruff check --quiet --fix
+
+bench: setup
+	$(BIN)/python benchmarks/decode.py
+
+clean:
+	rm -rf build

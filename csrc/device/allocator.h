@@ -1,0 +1,19 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include "runtime/slot.h"
+
+namespace tpu::device {
+
+// Neither allocates on the device: memory is taken when a program produces a value.
+at::Tensor empty(c10::IntArrayRef sizes, c10::ScalarType type, c10::DeviceIndex device,
+                 std::optional<c10::MemoryFormat> format = std::nullopt);
+at::Tensor empty_strided(c10::IntArrayRef sizes, c10::IntArrayRef strides, c10::ScalarType type,
+                         c10::DeviceIndex device);
+
+runtime::Slot& slot_of(const c10::Storage& storage);
+// Keeps as much of the contents as fits.
+void resize_storage(const c10::Storage& storage, size_t bytes);
+
+}  // namespace tpu::device

@@ -1,0 +1,13 @@
+#pragma once
+
+#include <c10/core/Device.h>
+
+namespace tpu::device {
+
+inline constexpr c10::DeviceType kTpu = c10::DeviceType::PrivateUse1;
+
+c10::DeviceIndex current_device();
+// Turns -1 into the current device, and throws if there is no such device.
+c10::DeviceIndex resolve_device(c10::DeviceIndex index);
+
+}  // namespace tpu::device

@@ -1,0 +1,29 @@
+#include "device/recording.h"
+
+#include <torch/csrc/autograd/engine.h>
+
+#include "device/convert.h"
+#include "runtime/backend.h"
+#include "runtime/execute.h"
+
+namespace tpu::device {
+
+void finish_op(c10::DeviceIndex device, uint32_t op) {
+  // The end of a backward pass is a cut: there the activations are gone, and a training loop
+  // that reads nothing still falls into the same programs.
+  thread_local int watched_pass = -1;
+  const int pass = torch::autograd::get_current_graph_task_id();
+  if (pass >= 0 && std::exchange(watched_pass, pass) != pass) {
+    torch::autograd::Engine::get_default_engine().queue_callback(cut_all);
+  }
+  translate_errors([&] { runtime::finish_op(device, op); });
+}
+
+void cut_all() {
+  if (!runtime::started() || runtime::in_bad_fork()) return;
+  for (int device = 0; device < runtime::device_count(); ++device) {
+    translate_errors([&] { runtime::cut(device); });
+  }
+}
+
+}  // namespace tpu::device

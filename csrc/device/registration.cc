@@ -1,0 +1,29 @@
+#include "device/registration.h"
+
+#include <torch/library.h>
+
+namespace tpu::device {
+namespace {
+
+// Destroying a library would unregister its kernels while tensors still exist.
+torch::Library& library(const char* name, c10::DispatchKey key) {
+  return *new torch::Library(torch::Library::IMPL, name, key, __FILE__, __LINE__);
+}
+
+}  // namespace
+
+void register_backend() {
+  register_guard();
+  register_allocators();
+  register_hooks();
+
+  torch::Library& aten = library("aten", c10::DispatchKey::PrivateUse1);
+  register_tensor_ops(aten);
+  register_copy_ops(aten);
+  register_lowerings(aten);
+  register_fallback(aten, library("_", c10::DispatchKey::PrivateUse1));
+  register_autocast(library("aten", c10::DispatchKey::AutocastPrivateUse1),
+                    library("_", c10::DispatchKey::AutocastPrivateUse1));
+}
+
+}  // namespace tpu::device

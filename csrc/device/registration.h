@@ -1,0 +1,21 @@
+// Nothing is registered with PyTorch until register_backend(), so loading the library is harmless.
+#pragma once
+
+namespace torch {
+class Library;
+}
+
+namespace tpu::device {
+
+void register_backend();
+
+void register_guard();
+void register_allocators();
+void register_hooks();
+void register_tensor_ops(torch::Library& aten);
+void register_copy_ops(torch::Library& aten);
+void register_lowerings(torch::Library& aten);
+void register_fallback(torch::Library& aten, torch::Library& all);
+void register_autocast(torch::Library& aten, torch::Library& all);
+
+}  // namespace tpu::device

@@ -1,0 +1,185 @@
+#include "ir/math.h"
+#include "support/error.h"
+
+namespace tpu::ir {
+namespace {
+
+void require_axis(Op op, const Value& x, int64_t axis) {
+  TPU_REQUIRE(axis >= 0 && axis < x.rank(), info(op).name, " has no axis ", axis, " in ",
+              x.shape());
+}
+
+Dims last_axes_swapped(int64_t rank) {
+  Dims permutation = all_axes(rank);
+  std::swap(permutation[rank - 2], permutation[rank - 1]);
+  return permutation;
+}
+
+bool is_transposed_matrix(const Value& x) {
+  return x->op == Op::Transpose && x->attributes == last_axes_swapped(x.rank());
+}
+
+void require_indices(Op op, const Value& x, const Dims& axes, const Values& indices) {
+  TPU_REQUIRE(!axes.empty() && axes.size() == indices.size() && std::ranges::is_sorted(axes),
+              info(op).name, " cannot index axes ", axes, " with ", indices.size(), " indices");
+  for (const int64_t axis : axes) require_axis(op, x, axis);
+  for (const Value& index : indices) {
+    require_kind(index.dtype(), kSigned);
+    TPU_REQUIRE(index.shape() == indices[0].shape(), info(op).name,
+                " expected indices of one shape, but got ", indices[0].shape(), " and ",
+                index.shape());
+  }
+}
+
+enum AttentionAttribute : uint8_t { kResult, kCausal, kPrecision, kHasBias };
+
+}  // namespace
+
+Value identity_of(Op combiner, DType dtype) {
+  require_kind(dtype, info(combiner).accepts);
+  if (combiner == Op::Max) return lowest(dtype);
+  if (combiner == Op::Min) return highest(dtype);
+  return constant(combiner == Op::Mul ? 1 : 0, dtype);
+}
+
+Value reduce(Op combiner, const Value& x, const Dims& axes) {
+  require_kind(x.dtype(), info(combiner).accepts);
+  if (axes.empty()) return x;
+  for (const int64_t axis : axes) require_axis(Op::Reduce, x, axis);
+  Dims shape = remove_axes(x.shape(), axes);
+  if (x.numel() == 0) return broadcast_to(identity_of(combiner, x.dtype()), shape);
+  Dims attributes = axes;
+  std::ranges::sort(attributes);
+  attributes.insert(0, static_cast<int64_t>(combiner));
+  return make(Op::Reduce, x.dtype(), std::move(shape), {x}, std::move(attributes));
+}
+
+Value scan(Op combiner, const Value& x, int64_t axis) {
+  require_kind(x.dtype(), info(combiner).accepts);
+  require_axis(Op::Scan, x, axis);
+  if (x.numel() == 0) return x;
+  return make(Op::Scan, x.dtype(), x.shape(), {x}, {static_cast<int64_t>(combiner), axis});
+}
+
+Sorted sort(const Value& x, int64_t axis, bool descending) {
+  require_kind(x.dtype(), info(Op::Sort).accepts);
+  require_axis(Op::Sort, x, axis);
+  const int64_t direction = descending ? 1 : 0;
+  const Value positions = iota(x.shape(), axis, index_dtype(x.size(axis)));
+  return {make(Op::Sort, x.dtype(), x.shape(), {x, positions}, {axis, direction, 0}),
+          make(Op::Sort, positions.dtype(), x.shape(), {x, positions}, {axis, direction, 1})};
+}
+
+Value swap_last_axes(const Value& x) { return transpose(x, last_axes_swapped(x.rank())); }
+
+Value matmul(const Value& a, const Value& b, Precision precision) {
+  require_kind(a.dtype(), info(Op::Matmul).accepts);
+  TPU_REQUIRE(a.dtype() == b.dtype(), "expected matrices of the same dtype, but got ",
+              info(a.dtype()).name, " and ", info(b.dtype()).name);
+  const int64_t batch = a.rank() - 2;
+  TPU_REQUIRE(batch >= 0 && a.rank() == b.rank() && a.size(-1) == b.size(-2) &&
+                  a.shape().slice(0, batch) == b.shape().slice(0, batch),
+              "shapes ", a.shape(), " and ", b.shape(), " cannot be multiplied");
+  Dims shape = a.shape();
+  shape.back() = b.size(-1);
+  if (a.size(-1) == 0) return zeros(shape, wide(a.dtype()));
+  // A transposed operand, such as the weight of a linear layer, is read where it lies.
+  const bool transpose_a = is_transposed_matrix(a);
+  const bool transpose_b = is_transposed_matrix(b);
+  if (width(real_dtype(a.dtype())) < 4) precision = Precision::Default;
+  return make(Op::Matmul, wide(a.dtype()), std::move(shape),
+              {transpose_a ? a->operands[0] : a, transpose_b ? b->operands[0] : b},
+              {transpose_a ? 1 : 0, transpose_b ? 1 : 0, static_cast<int64_t>(precision)});
+}
+
+int64_t index_position(const Dims& axes) {
+  return axes.back() - axes[0] + 1 == axes.size() ? axes[0] : 0;
+}
+
+Dims gathered_shape(const Dims& shape, const Dims& axes, const Dims& index_shape) {
+  Dims result = remove_axes(shape, axes);
+  int64_t position = index_position(axes);
+  for (const int64_t size : index_shape) result.insert(position++, size);
+  return result;
+}
+
+Value gather(const Value& x, const Dims& axes, const Values& indices) {
+  require_indices(Op::Gather, x, axes, indices);
+  Dims shape = gathered_shape(x.shape(), axes, indices[0].shape());
+  if (x.numel() == 0 || product(shape) == 0) return zeros(shape, x.dtype());
+  Values operands{x};
+  operands.append(indices);
+  return make(Op::Gather, x.dtype(), std::move(shape), std::move(operands), axes);
+}
+
+Value scatter(Op combiner, const Value& x, const Dims& axes, const Values& indices,
+              const Value& updates) {
+  require_kind(x.dtype(), info(combiner).accepts);
+  require_indices(Op::Scatter, x, axes, indices);
+  TPU_REQUIRE(updates.dtype() == x.dtype(), "cannot scatter ", info(updates.dtype()).name, " into ",
+              info(x.dtype()).name);
+  const Dims shape = gathered_shape(x.shape(), axes, indices[0].shape());
+  Values operands{x, broadcast_to(updates, shape)};
+  if (x.numel() == 0 || product(shape) == 0) return x;
+  operands.append(indices);
+  Dims attributes = axes;
+  attributes.insert(0, static_cast<int64_t>(combiner));
+  return make(Op::Scatter, x.dtype(), x.shape(), std::move(operands), std::move(attributes));
+}
+
+Value Attention::build(Result result) const {
+  require_kind(query.dtype(), info(Op::Attention).accepts);
+  TPU_REQUIRE(query.rank() == 4 && key.rank() == 4 && value.rank() == 4 &&
+                  key.shape().slice(0, 3) == value.shape().slice(0, 3) &&
+                  query.size(0) == key.size(0) && query.size(3) == key.size(3) && key.size(1) > 0 &&
+                  query.size(1) % key.size(1) == 0,
+              "attention cannot combine query ", query.shape(), ", key ", key.shape(),
+              " and value ", value.shape());
+  Values operands{query, key, value, scale};
+  if (bias) {
+    const Dims scores{query.size(0), query.size(1), query.size(2), key.size(2)};
+    TPU_REQUIRE(bias.rank() == 4 && broadcast_shapes(bias.shape(), scores) == scores,
+                "an attention mask of ", bias.shape(), " does not broadcast to ", scores);
+    operands.push_back(bias);
+  }
+  Dims shape = query.shape().slice(0, 3);
+  if (result == Result::Output) shape.push_back(value.size(3));
+  if (result >= Result::QueryGrad) {
+    shape = operands[static_cast<int>(result) - static_cast<int>(Result::QueryGrad)].shape();
+    operands.append({output, log_sum_exp, output_grad});
+  }
+  const DType dtype = result == Result::LogSumExp ? wide(query.dtype()) : query.dtype();
+  return make(Op::Attention, dtype, std::move(shape), std::move(operands),
+              {static_cast<int64_t>(result), causal ? 1 : 0, static_cast<int64_t>(precision),
+               bias ? 1 : 0});
+}
+
+Attention::Result Attention::result_of(const Node& node) {
+  return static_cast<Result>(node.attributes[kResult]);
+}
+
+Attention Attention::of(const Node& node, const Values& operands) {
+  Attention attention{.query = operands[0],
+                      .key = operands[1],
+                      .value = operands[2],
+                      .scale = operands[3],
+                      .causal = node.attributes[kCausal] != 0,
+                      .precision = static_cast<Precision>(node.attributes[kPrecision])};
+  int64_t next = 4;
+  if (node.attributes[kHasBias] != 0) attention.bias = operands[next++];
+  if (next < operands.size()) {
+    attention.output = operands[next];
+    attention.log_sum_exp = operands[next + 1];
+    attention.output_grad = operands[next + 2];
+  }
+  return attention;
+}
+
+Value check(const Value& x, const Value& violated, Violation violation) {
+  require_kind(violated.dtype(), kBoolean);
+  if (violated.numel() == 0) return x;
+  return make(Op::Check, x.dtype(), x.shape(), {x, amax(violated, all_axes(violated.rank()))},
+              {static_cast<int64_t>(violation)});
+}
+
+}  // namespace tpu::ir

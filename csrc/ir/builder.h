@@ -1,0 +1,124 @@
+// The functions that build graphs. Each checks its operands and infers its result at once.
+#pragma once
+
+#include "ir/node.h"
+
+namespace tpu::ir {
+
+// Throws NotImplemented unless `dtype` is of one of `kinds`.
+void require_kind(DType dtype, Kinds kinds);
+
+// Leaves. Constants and scalars have rank 0 and keep their bits in attribute 0.
+
+// A number that is part of the program.
+Value constant(double value, DType dtype);
+Value integer_constant(int64_t value, DType dtype);
+// A number that is passed when the program runs, so that changing it compiles nothing.
+Value scalar(double value, DType dtype);
+Value integer_scalar(int64_t value, DType dtype);
+// The ends of a dtype's range, which for floats are the infinities.
+Value lowest(DType dtype);
+Value highest(DType dtype);
+Value zeros(const Dims& shape, DType dtype);
+// The node itself has rank 1, and is broadcast.
+Value iota(const Dims& shape, int64_t axis, DType dtype);
+// The narrowest dtype that can index an axis of `size`. TPUs only emulate 64 bits.
+DType index_dtype(int64_t size);
+
+// Elementwise ops. Operands have one dtype, and broadcast as in NumPy.
+
+Value unary(Op op, const Value& x);
+Value binary(Op op, const Value& a, const Value& b);
+Value where(const Value& condition, const Value& a, const Value& b);
+// Converts as PyTorch does: to bool by comparing with zero, from complex by the real part.
+Value convert(const Value& x, DType dtype);
+inline Value widen(const Value& x) { return convert(x, wide(x.dtype())); }
+// Between dtypes of different widths, the narrower side has an extra last axis.
+Value bitcast(const Value& x, DType dtype);
+// 32 random bits from Threefry-2x32-20: the two words of its output, XORed.
+Value threefry(const Value& key0, const Value& key1, const Value& count0, const Value& count1);
+
+// Shapes. Axes are never negative here.
+
+Value reshape(const Value& x, const Dims& shape);
+Value unsqueeze(const Value& x, int64_t axis);
+// Attributes: the permutation.
+Value transpose(const Value& x, const Dims& permutation);
+Value move_axis(const Value& x, int64_t from, int64_t to);
+Dims inverse_permutation(const Dims& permutation);
+// Adds axes; those of `x` become `axes`, which ascend. Attributes: `axes`.
+Value broadcast(const Value& x, const Dims& shape, const Dims& axes);
+Value broadcast_to(const Value& x, const Dims& shape);
+Dims broadcast_shapes(const Dims& a, const Dims& b);
+// Attributes of both: `start`.
+Value slice(const Value& x, const Dims& start, const Dims& shape);
+Value update(const Value& x, const Value& part, const Dims& start);
+Value narrow(const Value& x, int64_t axis, int64_t start, int64_t size);
+// The starts are operands of rank 0. Only passes build these.
+Value dynamic_slice(const Value& x, const Values& start, const Dims& shape);
+Value dynamic_update(const Value& x, const Value& part, const Values& start);
+// Attribute: the axis.
+Value concat(const Values& parts, int64_t axis);
+// Cuts or extends each axis at its end, with zeros.
+Value resize(const Value& x, const Dims& shape);
+// Attributes: the axes.
+Value reverse(const Value& x, const Dims& axes);
+
+// Ops across elements. A combiner is Add, Mul, Max or Min.
+
+Value identity_of(Op combiner, DType dtype);
+// Attributes: the combiner, then the axes, which are dropped.
+Value reduce(Op combiner, const Value& x, const Dims& axes);
+// Inclusive. Attributes: the combiner and the axis.
+Value scan(Op combiner, const Value& x, int64_t axis);
+
+struct Sorted {
+  Value values;
+  Value indices;
+};
+// Stable, with NaN above everything. Operands: `x` and its positions along the axis.
+// Attributes: the axis, `descending`, and which operand is the result.
+Sorted sort(const Value& x, int64_t axis, bool descending);
+
+// How many bfloat16 passes a TPU spends on a float32 product: one, three or six.
+enum class Precision : uint8_t { Default, High, Highest };
+// Multiplies the last two axes; the others are equal batch axes. The result has the wide dtype.
+// Attributes: whether `a` is transposed, whether `b` is, and the precision.
+Value matmul(const Value& a, const Value& b, Precision precision);
+Value swap_last_axes(const Value& x);
+
+// Indexes as NumPy does. `indices` have one shape, and there is one for each of `axes`, which
+// ascend. Indices out of range are clamped. Attributes: `axes`.
+Value gather(const Value& x, const Dims& axes, const Values& indices);
+// Where the axes of the indices go in the result: in place if `axes` are adjacent, else first.
+int64_t index_position(const Dims& axes);
+Dims gathered_shape(const Dims& shape, const Dims& axes, const Dims& index_shape);
+// The inverse of gather. The combiner may also be Select, to overwrite. Indices out of range
+// are dropped. Operands: `x`, `updates`, the indices. Attributes: the combiner, then `axes`.
+Value scatter(Op combiner, const Value& x, const Dims& axes, const Values& indices,
+              const Value& updates);
+
+// Scaled dot-product attention over [batch, heads, length, features], with grouped queries.
+// It stays one node so that each target can choose how to compute it.
+struct Attention {
+  enum class Result : uint8_t { Output, LogSumExp, QueryGrad, KeyGrad, ValueGrad };
+
+  Value query, key, value;
+  Value scale;
+  Value bias;                              // Of rank 4, broadcast against the scores; optional.
+  Value output, log_sum_exp, output_grad;  // For gradients only.
+  bool causal = false;
+  Precision precision = Precision::Highest;
+
+  Value build(Result result) const;
+  // Takes `node` apart again, with `operands` in place of its own.
+  static Attention of(const Node& node, const Values& operands);
+  static Result result_of(const Node& node);
+};
+
+enum class Violation : uint8_t { IndexOutOfRange, DivisionByZero, BadProbabilities, BadDeviation };
+// Is `x`; but if any of `violated` is true, reading whatever depends on it raises.
+// Operands: `x` and a flag of rank 0. Attribute: the violation.
+Value check(const Value& x, const Value& violated, Violation violation);
+
+}  // namespace tpu::ir

@@ -1,0 +1,30 @@
+#pragma once
+
+#include <functional>
+#include <vector>
+
+#include "ir/node.h"
+
+namespace tpu::ir {
+
+// A closed program: all of its leaves are parameters or constants.
+struct Graph {
+  std::vector<Value> parameters;
+  std::vector<Value> results;
+};
+
+// The nodes that the results need, operands first.
+std::vector<const Node*> topological_order(const Graph& graph);
+
+// `node` with other operands of the same types.
+Value with_operands(const Node& node, Values operands);
+
+// Gives a replacement for a node whose operands have been rewritten, or nothing to keep it.
+using Rule = std::function<Value(const Node& node, const Values& operands)>;
+Graph rewrite(const Graph& graph, const Rule& rule);
+
+// For each parameter, the result that should reuse its buffer, or -1. Only a result computed
+// from the parameter qualifies, since XLA would copy to satisfy an unrelated pairing.
+std::vector<int64_t> pair_donations(const Graph& graph, const std::vector<bool>& donatable);
+
+}  // namespace tpu::ir

@@ -1,0 +1,131 @@
+// Arithmetic on two or three tensors.
+#include <ATen/ops/add_meta.h>
+#include <ATen/ops/addcdiv_meta.h>
+#include <ATen/ops/addcmul_meta.h>
+#include <ATen/ops/atan2_meta.h>
+#include <ATen/ops/bitwise_and_meta.h>
+#include <ATen/ops/bitwise_left_shift_meta.h>
+#include <ATen/ops/bitwise_or_meta.h>
+#include <ATen/ops/bitwise_right_shift_meta.h>
+#include <ATen/ops/bitwise_xor_meta.h>
+#include <ATen/ops/div_meta.h>
+#include <ATen/ops/fmod_meta.h>
+#include <ATen/ops/lerp_meta.h>
+#include <ATen/ops/mul_meta.h>
+#include <ATen/ops/pow_meta.h>
+#include <ATen/ops/remainder_meta.h>
+#include <ATen/ops/sub_meta.h>
+#include <ATen/ops/xlogy_meta.h>
+
+#include "ops/common.h"
+
+namespace tpu::ops {
+namespace {
+
+Value checked_divisor(V b) { return check(b, b == 0, Violation::DivisionByZero); }
+
+// The remainder with the sign of `a`, as in C.
+Value fmod(V a, V b) { return a % (is(a.dtype(), kInteger) ? checked_divisor(b) : b); }
+
+// Whether rounding a quotient towards zero left it one above its floor.
+Value rounded_up(V rest, V b) { return (rest != 0) & ((rest < 0) != (b < 0)); }
+
+Value remainder(V a, V b) {
+  const Value rest = fmod(a, b);
+  return where(rounded_up(rest, b), rest + b, rest);
+}
+
+Value floor_divide(V a, V b) {
+  const Value rest = fmod(a, b);
+  const Value quotient = (a - rest) / b - convert(rounded_up(rest, b), a.dtype());
+  return is(a.dtype(), kInteger) ? quotient : where(b == 0, a / b, round(quotient));
+}
+
+Value divide(V a, V b, std::optional<std::string_view> rounding) {
+  if (!rounding) return a / b;
+  if (rounding == "floor") return floor_divide(a, b);
+  if (is(a.dtype(), kInteger)) return a / checked_divisor(b);
+  const Value quotient = a / b;
+  return where(quotient < 0, ceil(quotient), floor(quotient));
+}
+
+Value power(V base, V exponent) {
+  if (is(base.dtype(), kInexact)) return pow(base, exponent);
+  // By squaring. XLA's own gives up on exponents of 64 and more.
+  Value result = constant(1, base.dtype());
+  Value square = base;
+  for (int64_t bit = 0; bit < 6; ++bit) {
+    result = where(((exponent >> static_cast<double>(bit)) & 1) != 0, result * square, result);
+    square = square * square;
+  }
+  // Beyond that, only 0, 1 and -1 do not overflow.
+  result = where((exponent >= 64) & (base == 0), 0, result);
+  return is(base.dtype(), kSigned) ? where((exponent < 0) & (abs(base) != 1), 0, result) : result;
+}
+
+// These exponents choose an algorithm, so they are part of the program.
+Value power_of_number(V x, const Scalar& exponent) {
+  const Scalar plain = exponent.isBoolean() ? Scalar(exponent.toLong()) : exponent;
+  if (plain.equal(0)) return constant(1, x.dtype());
+  if (plain.equal(1)) return x;
+  if (plain.equal(2)) return x * x;
+  if (plain.equal(3)) return x * x * x;
+  if (plain.equal(0.5)) return sqrt(x);
+  if (plain.equal(-0.5)) return rsqrt(x);
+  if (plain.equal(-1)) return 1 / x;
+  if (plain.equal(-2)) return 1 / (x * x);
+  return power(x, like(x, exponent));
+}
+
+Value lerp(V start, V end, V weight) {
+  // Each half is exact at its own end.
+  const Value distance = end - start;
+  return where(abs(weight) < 0.5, start + weight * distance, end - distance * (1 - weight));
+}
+
+const OpFamily kBinary([] {
+  arithmetic<structured_add_Tensor>(
+      "add.Tensor", [](V a, V b, const Scalar& alpha) { return a + scaled(b, alpha); });
+  arithmetic<structured_sub_Tensor>(
+      "sub.Tensor", [](V a, V b, const Scalar& alpha) { return a - scaled(b, alpha); });
+  lower("rsub.Tensor", [](const Tensor& a, const Tensor& b, const Scalar& alpha) {
+    return Call::Returns{b.sub(a, alpha)};
+  });
+  arithmetic<structured_mul_Tensor>("mul.Tensor", [](V a, V b) { return a * b; });
+  arithmetic<structured_div_Tensor>("div.Tensor", [](V a, V b) { return a / b; });
+  arithmetic<structured_div_Tensor_mode>("div.Tensor_mode", divide);
+  arithmetic<Promoted>("floor_divide", floor_divide);
+  arithmetic<structured_remainder_Tensor>("remainder.Tensor", remainder);
+  arithmetic<structured_fmod_Tensor>("fmod.Tensor", fmod);
+  arithmetic<structured_atan2>("atan2", [](V a, V b) { return atan2(a, b); });
+  arithmetic<structured_xlogy_Tensor>(
+      "xlogy.Tensor", [](V x, V y) { return where((x == 0) & ~isnan(y), 0, x * log(y)); });
+
+  arithmetic<structured_pow_Tensor_Tensor>("pow.Tensor_Tensor", power);
+  arithmetic<structured_pow_Tensor_Scalar>("pow.Tensor_Scalar", power_of_number);
+  structured<structured_pow_Scalar>("pow.Scalar", [](Call& call, const Scalar& base, V exponent) {
+    return power(to_value(base, wide(call.dtype())), convert(exponent, wide(call.dtype())));
+  });
+
+  arithmetic<structured_addcmul>("addcmul",
+                                 [](V x, V a, V b, V factor) { return x + factor * a * b; });
+  arithmetic<structured_addcdiv>("addcdiv",
+                                 [](V x, V a, V b, V factor) { return x + factor * a / b; });
+  arithmetic<structured_lerp_Scalar>("lerp.Scalar", lerp);
+  arithmetic<structured_lerp_Tensor>("lerp.Tensor", lerp);
+
+  pointwise<structured_bitwise_and_Tensor>("bitwise_and.Tensor", [](V a, V b) { return a & b; });
+  pointwise<structured_bitwise_or_Tensor>("bitwise_or.Tensor", [](V a, V b) { return a | b; });
+  pointwise<structured_bitwise_xor_Tensor>("bitwise_xor.Tensor", [](V a, V b) { return a ^ b; });
+  pointwise<structured_bitwise_left_shift_Tensor>("bitwise_left_shift.Tensor",
+                                                  [](V a, V b) { return a << b; });
+  pointwise<structured_bitwise_right_shift_Tensor>("bitwise_right_shift.Tensor",
+                                                   [](V a, V b) { return a >> b; });
+  pointwise<Promoted>("__lshift__.Tensor", [](V a, V b) { return a << b; });
+  pointwise<Promoted>("__rshift__.Tensor", [](V a, V b) { return a >> b; });
+  pointwise<SameDtype>("__lshift__.Scalar", [](V a, V b) { return a << b; });
+  pointwise<SameDtype>("__rshift__.Scalar", [](V a, V b) { return a >> b; });
+});
+
+}  // namespace
+}  // namespace tpu::ops

@@ -1,0 +1,70 @@
+// What the files of lowerings share.
+#pragma once
+
+#include "device/lowering.h"
+#include "ir/math.h"
+
+namespace at::meta {}
+
+namespace tpu::ops {
+
+using namespace at::meta;
+using namespace device;
+using namespace ir;
+using at::Tensor;
+using c10::IntArrayRef;
+using c10::Scalar;
+using V = const Value&;
+
+inline DType dtype_of(const Tensor& tensor) { return to_dtype(tensor.scalar_type()); }
+inline Value like(V x, const Scalar& number) { return to_value(number, x.dtype()); }
+inline Value flatten(V x) { return reshape(x, {x.numel()}); }
+
+// PyTorch lets an op along a dimension treat a tensor of rank 0 as one of rank 1.
+inline Value at_least_1d(V x) { return x.rank() == 0 ? reshape(x, {1}) : x; }
+inline int64_t axis_of(V x, int64_t dim) { return c10::maybe_wrap_dim(dim, x.rank()); }
+// In ascending order. No dimensions mean all.
+Dims axes_of(V x, at::OptionalIntArrayRef dims);
+// The shape of a reduction of `x` with keepdim.
+Dims kept_shape(V x, const Dims& axes);
+
+// `x` times a factor such as add's alpha, which is nearly always 1.
+inline Value scaled(V x, const Scalar& factor) {
+  const bool is_one = factor.isBoolean() ? factor.toBool() : factor.equal(1);
+  return is_one ? x : x * like(x, factor);
+}
+
+// The position of the first greatest or least element along `axis`. NaN beats all.
+Value arg_extreme(Op combiner, V x, int64_t axis);
+
+// An index that PyTorch's rules accept for an axis of `size`, in the dtype for that size. One out
+// of range spoils what is computed from it.
+enum class Negative : uint8_t { Invalid, FromEnd };
+Value checked_index(V index, int64_t size, Negative negative);
+// The element of `x` at each position of `index`, with the coordinate along `axis` replaced.
+Values coordinates_along(V x, int64_t axis, V index);
+
+// From torch.set_float32_matmul_precision.
+Precision matmul_precision();
+
+// Meta functions for the pointwise ops that PyTorch does not give one.
+struct SameDtype : at::TensorIteratorBase {
+  void meta(const Tensor& self) { build_borrowing_unary_op(maybe_get_output(), self); }
+};
+struct Promoted : at::TensorIteratorBase {
+  void meta(const Tensor& a, const Tensor& b) {
+    build_borrowing_binary_op(maybe_get_output(), a, b);
+  }
+};
+struct Predicate : at::TensorIteratorBase {
+  void meta(const Tensor& self) {
+    build_borrowing_unary_force_boolean_op(maybe_get_output(), self);
+  }
+};
+struct Comparison : at::TensorIteratorBase {
+  void meta(const Tensor& a, const Tensor& b) {
+    build_borrowing_comparison_op(maybe_get_output(), a, b);
+  }
+};
+
+}  // namespace tpu::ops

@@ -1,0 +1,112 @@
+// torch_tpu._C. All of it is private; src/torch_tpu holds the public interface.
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+#include <torch/csrc/Exceptions.h>
+#include <torch/csrc/Generator.h>
+
+#include "cpu_kernels/kernels.h"
+#include "device/convert.h"
+#include "device/generator.h"
+#include "device/guard.h"
+#include "device/recording.h"
+#include "device/registration.h"
+#include "runtime/backend.h"
+#include "runtime/chooser.h"
+#include "runtime/data.h"
+#include "runtime/execute.h"
+#include "runtime/host.h"
+#include "runtime/metrics.h"
+
+namespace tpu::python {
+namespace {
+
+namespace py = pybind11;
+
+// Lets other threads run while `function` waits, and raises its errors as PyTorch does.
+template <class Result, class... Arguments>
+auto unlocked(Result (*function)(Arguments...)) {
+  return [function](Arguments... arguments) {
+    try {
+      const py::gil_scoped_release release;
+      return device::translate_errors([&] { return function(arguments...); });
+    } catch (const c10::Error&) {
+      torch::translate_exception_to_python(std::current_exception());
+      throw py::error_already_set();
+    }
+  };
+}
+
+void tell_python(const runtime::Report& report) {
+  const py::gil_scoped_acquire lock;
+  const bool compiled = report.kind == runtime::Report::Kind::Compilation;
+  py::module_::import("torch_tpu._reports").attr(compiled ? "compiled" : "warn")(report.text);
+}
+
+void register_backend(std::map<std::string, std::string> plugins) {
+  runtime::installation() = {std::move(plugins), cpu_kernels::handlers()};
+  runtime::set_report_listener(tell_python);
+  device::register_backend();
+}
+
+// XLA's threads must be idle before the C++ runtime is torn down under them.
+void shut_down() {
+  runtime::set_report_listener(nullptr);
+  if (!runtime::started() || runtime::in_bad_fork()) return;
+  for (int device = 0; device < runtime::device_count(); ++device) {
+    runtime::LaunchQueue::of(device).forget_errors();
+  }
+}
+
+py::dict metrics() {
+  py::dict counters;
+#define TPU_COUNTER(name) counters[#name] = runtime::metrics().name.load();
+  TPU_FOR_EACH_COUNTER(TPU_COUNTER)
+#undef TPU_COUNTER
+  counters["compile_seconds"] = runtime::metrics().compile_seconds.load();
+  return counters;
+}
+
+std::string device_kind(c10::DeviceIndex index) {
+  const runtime::Backend& backend = runtime::Backend::get();
+  return backend.client().device_kind(backend.device(device::resolve_device(index)));
+}
+
+void set_padding_mode(int mode) {
+  const std::scoped_lock lock(runtime::launch_mutex());
+  runtime::Chooser::get().set_padding_mode(static_cast<runtime::PaddingMode>(mode));
+}
+
+void forget_programs() {
+  const std::scoped_lock lock(runtime::launch_mutex());
+  runtime::Chooser::get().clear();
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_C, module) {
+  module.def("register_backend", register_backend);
+  module.def("shut_down", unlocked(shut_down));
+  module.def(
+      "count_tpu_chips",
+      [](const std::string& directory) { return runtime::count_tpu_chips(directory); },
+      py::arg("pci_devices") = "/sys/bus/pci/devices");
+  module.def("platform", unlocked(runtime::platform_name));
+  module.def("started", runtime::started);
+  module.def("in_bad_fork", runtime::in_bad_fork);
+  module.def("device_count", runtime::device_count);
+  module.def("device_kind", unlocked(device_kind));
+  module.def("default_generator", [](c10::DeviceIndex index) {
+    return py::reinterpret_steal<py::object>(THPGenerator_Wrap(device::default_generator(index)));
+  });
+  module.def("cut", unlocked(device::cut_all));
+  module.def("metrics", metrics);
+  module.def("eager_mode", [] { return static_cast<int>(runtime::eager_mode()); });
+  module.def("set_eager_mode",
+             [](int mode) { runtime::set_eager_mode(static_cast<runtime::EagerMode>(mode)); });
+  module.def("setting_names", runtime::settings::names);
+  module.def("log_compiles", runtime::settings::log_compiles);
+  module.def("set_padding_mode", unlocked(set_padding_mode));
+  module.def("forget_programs", unlocked(forget_programs));
+}
+
+}  // namespace tpu::python

@@ -1,0 +1,143 @@
+#include "runtime/backend.h"
+
+#include <pthread.h>
+
+#include <cstdio>
+#include <mutex>
+
+#include "pjrt/compile_options.h"
+#include "runtime/host.h"
+#include "runtime/settings.h"
+#include "runtime/verify.h"
+#include "support/error.h"
+
+namespace tpu::runtime {
+namespace {
+
+std::atomic<const Backend*> instance{nullptr};
+std::atomic<bool> forked{false};
+
+int chip_count() {
+  static const int count = count_tpu_chips();
+  return count;
+}
+
+bool is_path(const std::string& platform) { return platform.starts_with('/'); }
+
+pjrt::Client connect(const std::string& platform) {
+  TPU_REQUIRE(platform != "tpu" || chip_count() > 0,
+              "TORCH_TPU_PLATFORM is tpu, but this host has no TPU chips. Unset it to run on the "
+              "CPU, and set TORCH_TPU_VERIFY=v6e-1 to compile for a TPU as well");
+  isolate_libtpu();
+  const auto& plugin = pjrt::Plugin::load(is_path(platform) ? platform : plugin_path(platform));
+  pjrt::Options options;
+  if (platform == "cpu") options.emplace_back("cpu_device_count", int64_t{settings::cpu_devices()});
+  // By default the plugin takes most of the GPU's memory, which PyTorch's CUDA backend may need.
+  if (platform == "cuda") options.emplace_back("preallocate", false);
+  return {plugin, options};
+}
+
+target::Target target_of(const pjrt::Client& client) {
+  const std::string name = client.platform_name();
+  if (name == "tpu") return {.platform = target::Platform::Tpu};
+  if (name != "cpu") return {.platform = target::Platform::Other};
+  const auto& kernels = installation().cpu_kernels;
+  const auto install = [&](const auto& kernel) {
+    return client.plugin().register_host_handler(kernel.first, kernel.second);
+  };
+  return {.platform = target::Platform::Cpu,
+          .cpu_kernels =
+              settings::cpu_kernels() && !kernels.empty() && std::ranges::all_of(kernels, install)};
+}
+
+}  // namespace
+
+Installation& installation() {
+  static auto& installed = *new Installation;
+  return installed;
+}
+
+const std::string& plugin_path(const std::string& platform) {
+  const auto found = installation().plugins.find(platform);
+  if (found != installation().plugins.end()) return found->second;
+  const std::map<std::string, std::string> packages{
+      {"tpu", "libtpu"}, {"cpu", "xla-cpu-pjrt"}, {"cuda", "jax-cuda13-pjrt"}};
+  fail("the PJRT plugin for ", platform, " is not installed; run: pip install ",
+       packages.at(platform));
+}
+
+std::string platform_name() {
+  if (const Backend* backend = instance.load()) return backend->platform();
+  return settings::platform().value_or(chip_count() > 0 ? "tpu" : "cpu");
+}
+
+int device_count() noexcept {
+  // The count may not change once PyTorch has seen it, so another plugin shows one device.
+  static const int count = [] {
+    try {
+      const std::string platform = platform_name();
+      if (platform == "tpu") return std::clamp(chip_count(), 1, kMostDevices);
+      return platform == "cpu" ? settings::cpu_devices() : 1;
+    } catch (const std::exception&) {
+      return 1;
+    }
+  }();
+  return count;
+}
+
+bool started() { return instance.load() != nullptr; }
+
+bool in_bad_fork() { return forked.load(std::memory_order_relaxed); }
+
+void require_not_forked() {
+  TPU_REQUIRE(
+      !in_bad_fork(),
+      "Cannot use device \"tpu\" in a forked subprocess once the parent has used it. To use "
+      "it with multiprocessing, choose the 'spawn' start method");
+}
+
+const Backend& Backend::get() {
+  require_not_forked();
+  if (const Backend* backend = instance.load()) return *backend;
+  static std::mutex mutex;
+  const std::scoped_lock lock(mutex);
+  if (!started()) {
+    settings::validate();
+    if (const auto chip = settings::verify()) Verifier::validate(*chip);
+    instance = new Backend(platform_name());
+    pthread_atfork(nullptr, nullptr, [] { forked = true; });
+    if (!settings::platform() && chip_count() == 0) {
+      std::fputs(
+          "torch_tpu: no TPU found, so device \"tpu\" runs on the CPU through XLA "
+          "(TORCH_TPU_PLATFORM=cpu silences this).\n",
+          stderr);
+    }
+  }
+  return *instance.load();
+}
+
+Backend::Backend(const std::string& platform)
+    : platform_(platform),
+      client_(connect(platform)),
+      target_(target_of(client_)),
+      compile_options_(pjrt::compile_options(target_.compiler_flags())) {
+  fingerprint_.add(own_fingerprint())
+      .add(library_fingerprint(client_.plugin().path()))
+      .add(client_.platform_version())
+      .add(client_.device_kind(device(0)))
+      .add(compile_options_)
+      .add(target_.cpu_kernels ? 1 : 0);
+  if (target_.platform == target::Platform::Cpu) fingerprint_.add(cpu_description());
+  for (const char* flags : {"XLA_FLAGS", "LIBTPU_INIT_ARGS"}) {
+    const char* value = std::getenv(flags);
+    fingerprint_.add(value == nullptr ? "" : value);
+  }
+}
+
+PJRT_Device* Backend::device(int index) const {
+  TPU_REQUIRE(index >= 0 && index < std::ssize(client_.devices()), "there is no device tpu:", index,
+              "; the ", platform_, " plugin found ", client_.devices().size());
+  return client_.devices()[index];
+}
+
+}  // namespace tpu::runtime

@@ -1,0 +1,161 @@
+#include "runtime/data.h"
+
+#include "runtime/backend.h"
+#include "runtime/metrics.h"
+
+namespace tpu::runtime {
+namespace {
+
+using ir::Dims;
+using AllocationPtr = std::shared_ptr<const Allocation>;
+
+PJRT_Buffer_Type pjrt_type(ir::DType dtype) {
+  constexpr std::array kTypes = {
+#define TPU_TYPE(name, mlir, bytes, kind, pjrt, torch) PJRT_Buffer_Type_##pjrt,
+      TPU_FOR_EACH_DTYPE(TPU_TYPE)
+#undef TPU_TYPE
+  };
+  return kTypes.at(static_cast<size_t>(dtype));
+}
+
+AllocationPtr allocate_from_host(int device, const void* source, ir::DType dtype,
+                                 const Dims& shape) {
+  const Backend& backend = Backend::get();
+  auto allocation = std::make_shared<Allocation>(
+      backend.client().upload(source, pjrt_type(dtype), shape, backend.device(device)), device,
+      dtype, shape);
+  metrics().bytes_to_device += allocation->bytes();
+  return allocation;
+}
+
+void copy_to_host(const Allocation& allocation, void* destination) {
+  if (allocation.bytes() == 0) return;
+  const std::span bytes(static_cast<std::byte*>(destination), allocation.bytes());
+  allocation.buffer().to_host(bytes, allocation.shape().size()).wait();
+  metrics().bytes_to_host += allocation.bytes();
+}
+
+// Fetches the `elements` at the start of each axis into a host array of `shape`.
+void copy_to_host(const Allocation& allocation, const Dims& elements, ir::DType dtype,
+                  std::byte* destination, const Dims& shape) {
+  if (allocation.shape() == shape) return copy_to_host(allocation, destination);
+  std::vector<std::byte> source(allocation.bytes());
+  copy_to_host(allocation, source.data());
+  const Dims from = ir::row_major_strides(allocation.shape());
+  const Dims to = ir::row_major_strides(shape);
+  const Dims rows = elements.slice(0, elements.size() - 1);
+  for (int64_t row = 0; row < ir::product(rows); ++row) {
+    int64_t read = 0, write = 0;
+    for (int64_t axis = rows.size() - 1, rest = row; axis >= 0; rest /= rows[axis--]) {
+      read += rest % rows[axis] * from[axis];
+      write += rest % rows[axis] * to[axis];
+    }
+    std::copy_n(source.data() + read * width(dtype), elements.back() * width(dtype),
+                destination + write * width(dtype));
+  }
+}
+
+AllocationPtr resize_on_device(const Allocation& allocation, ir::DType dtype, const Dims& shape) {
+  const auto graph = [&] {
+    const ir::Value input = ir::make(ir::Op::Parameter, dtype, allocation.shape());
+    return ir::Graph{{input}, {ir::resize(input, shape)}};
+  };
+  const Hash key = Hash()
+                       .add("repad")
+                       .add(static_cast<uint64_t>(dtype))
+                       .add_all(allocation.shape())
+                       .add_all(shape);
+  ProgramCache& cache = ProgramCache::get();
+  ProgramPtr program = cache.from_memory(key);
+  if (!program) program = cache.from_disk({key, graph});
+  if (!program) {
+    program = cache.compile({key, graph},
+                            str("a buffer of ", allocation.shape(), " is needed as ", shape));
+  }
+  const int device = allocation.device();
+  auto execution = program->executable.execute(Backend::get().device(device),
+                                               std::array{allocation.buffer().get()}, 1, {});
+  ++metrics().executions;
+  return std::make_shared<Allocation>(std::move(execution.outputs[0]), device, dtype, shape);
+}
+
+AllocationPtr current_allocation(const ir::Value& value) {
+  require_not_forked();
+  const std::scoped_lock lock(launch_mutex());
+  return data_of(value.node()).allocation;
+}
+
+}  // namespace
+
+std::mutex& launch_mutex() {
+  static std::mutex mutex;
+  return mutex;
+}
+
+Allocation::Allocation(pjrt::Buffer buffer, int device, ir::DType dtype, Dims shape)
+    : buffer_(std::move(buffer)),
+      device_(device),
+      shape_(std::move(shape)),
+      bytes_(ir::product(shape_) * width(dtype)) {
+  MemoryUse::of(device_).allocate(bytes_);
+}
+
+Allocation::~Allocation() { MemoryUse::of(device_).free(bytes_); }
+
+ir::Value make_data(AllocationPtr allocation, ir::DType dtype, const Dims& shape, Doubts doubts) {
+  auto data = std::make_unique<Data>();
+  data->allocation = std::move(allocation);
+  data->doubts = std::move(doubts);
+  return ir::make(ir::Op::Data, dtype, shape, {}, {}, std::move(data));
+}
+
+ir::Value upload(int device, const void* source, ir::DType dtype, const Dims& shape) {
+  ir::Value value = make_data(allocate_from_host(device, source, dtype, shape), dtype, shape, {});
+  data_of(value.node()).uploaded = true;
+  return value;
+}
+
+pjrt::Buffer upload_words(int device, const std::vector<uint32_t>& words) {
+  const Backend& backend = Backend::get();
+  metrics().bytes_to_device += std::ssize(words) * 4;
+  return backend.client().upload(words.data(), PJRT_Buffer_Type_U32, std::array{std::ssize(words)},
+                                 backend.device(device));
+}
+
+void download(const ir::Value& value, void* destination) {
+  const AllocationPtr allocation = current_allocation(value);
+  try {
+    copy_to_host(*allocation, value.shape(), value.dtype(), static_cast<std::byte*>(destination),
+                 value.shape());
+  } catch (const Error&) {
+    LaunchQueue::of(allocation->device()).forget_errors();
+    throw;
+  }
+  for (const Doubt& doubt : data_of(value.node()).doubts)
+    doubt.launch->throw_if_violated(doubt.check);
+}
+
+ir::Value copy_to_device(const ir::Value& value, int device) {
+  const AllocationPtr source = current_allocation(value);
+  auto copy =
+      std::make_shared<Allocation>(source->buffer().to_device(Backend::get().device(device)),
+                                   device, value.dtype(), source->shape());
+  return make_data(std::move(copy), value.dtype(), value.shape(), data_of(value.node()).doubts);
+}
+
+void repad(const ir::Node* input, const Dims& shape) {
+  // A program is compiled for each pair of shapes. That is rare for the outputs of programs, but
+  // uploads come in every size; so they, and whatever is tiny, go by way of the host.
+  constexpr int64_t kTinyBytes = 16 << 10;
+  Data& data = data_of(input);
+  const Allocation& allocation = *data.allocation;
+  if (!data.uploaded && allocation.bytes() > kTinyBytes) {
+    data.allocation = resize_on_device(allocation, input->dtype, shape);
+    return;
+  }
+  std::vector<std::byte> host(ir::product(shape) * width(input->dtype));
+  copy_to_host(allocation, input->shape, input->dtype, host.data(), shape);
+  data.allocation = allocate_from_host(allocation.device(), host.data(), input->dtype, shape);
+}
+
+}  // namespace tpu::runtime

@@ -1,0 +1,28 @@
+// What the runtime needs to know about this machine. Nothing here starts PJRT.
+#pragma once
+
+#include <filesystem>
+
+#include "support/hash.h"
+
+namespace tpu::runtime {
+
+int count_tpu_chips(const std::filesystem::path& pci_devices = "/sys/bus/pci/devices");
+
+// Keeps libtpu from asking a cloud metadata server about chips that are not there.
+void isolate_libtpu();
+
+// The model and features of the CPU. Code compiled for another may not run on this one.
+std::string cpu_description();
+
+// Tells one build of a shared library from another, wherever it is installed.
+Hash library_fingerprint(const std::filesystem::path& path);
+Hash own_fingerprint();
+
+struct HostMemory {
+  int64_t available;
+  int64_t total;
+};
+HostMemory host_memory();
+
+}  // namespace tpu::runtime

@@ -1,0 +1,126 @@
+#include "runtime/launch.h"
+
+#include "runtime/backend.h"
+
+namespace tpu::runtime {
+namespace {
+
+// One running and two queued keep a device busy.
+constexpr size_t kMostInFlight = 3;
+
+Error describe(const char* origin, ir::Violation violation) {
+  constexpr std::string_view kLate =
+      ". Ops run later than they are called; set TORCH_TPU_LAUNCH_BLOCKING=1 to raise at the call";
+  constexpr std::array kProblems = {"index out of range", "ZeroDivisionError",
+                                    "probabilities must be finite, not negative and not all zero, "
+                                    "and those of a single event at most 1",
+                                    "expected all elements of std >= 0.0"};
+  return {violation == ir::Violation::IndexOutOfRange ? ErrorKind::Index : ErrorKind::Runtime,
+          str(origin, ": ", kProblems.at(static_cast<size_t>(violation)), kLate)};
+}
+
+}  // namespace
+
+Launch::Launch(ProgramPtr program, pjrt::Event done, pjrt::Buffer flags,
+               const std::vector<const ir::Node*>& checks)
+    : program_(std::move(program)),
+      done_(std::move(done)),
+      flags_(checks.size()),
+      flags_buffer_(std::move(flags)) {
+  for (const ir::Node* check : checks) {
+    checks_.push_back({check->origin, static_cast<ir::Violation>(check->attributes[0])});
+  }
+  try {
+    if (flags_buffer_) flags_ready_ = flags_buffer_.to_host(flags_, 1);
+  } catch (const Error&) {
+    failure_ = std::current_exception();
+  }
+}
+
+// The plugin may still be writing to `flags_`.
+Launch::~Launch() { settle(); }
+
+bool Launch::finished() const {
+  return settled_ || (done_.ready() && (!flags_ready_ || flags_ready_.ready()));
+}
+
+void Launch::settle() {
+  std::call_once(settling_, [this] {
+    for (const pjrt::Event* event : {&flags_ready_, &done_}) {
+      try {
+        if (*event) event->wait();
+      } catch (const Error&) {
+        failure_ = std::current_exception();
+      }
+    }
+    flags_buffer_ = {};
+    program_ = nullptr;
+    settled_ = true;
+  });
+}
+
+void Launch::throw_if_violated(size_t check) {
+  settle();
+  if (!may_violate(check)) return;
+  reported_ = true;
+  throw describe(checks_[check].origin, checks_[check].violation);
+}
+
+bool Launch::has_unreported_error() {
+  settle();
+  return !reported_ && (failure_ || std::ranges::count(flags_, std::byte{0}) < std::ssize(flags_));
+}
+
+void Launch::throw_if_unreported() {
+  if (!has_unreported_error()) return;
+  reported_ = true;
+  if (failure_) std::rethrow_exception(failure_);
+  for (size_t check = 0; check < checks_.size(); ++check) throw_if_violated(check);
+}
+
+LaunchQueue& LaunchQueue::of(int device) {
+  static auto& queues = *new std::array<LaunchQueue, kMostDevices>;
+  return queues.at(device);
+}
+
+void LaunchQueue::retire(size_t most_in_flight) {
+  std::unique_lock lock(mutex_);
+  while (!in_flight_.empty() && (in_flight_.size() > most_in_flight || in_flight_[0]->finished())) {
+    const LaunchPtr oldest = in_flight_[0];
+    lock.unlock();
+    oldest->settle();
+    lock.lock();
+    if (in_flight_.empty() || in_flight_[0] != oldest) continue;  // Another thread retired it.
+    in_flight_.pop_front();
+    if (!failed_ || !failed_->has_unreported_error()) failed_ = oldest;
+  }
+}
+
+void LaunchQueue::make_room() { retire(kMostInFlight - 1); }
+
+void LaunchQueue::push(LaunchPtr launch) {
+  const std::scoped_lock lock(mutex_);
+  newest_ = launch;
+  in_flight_.push_back(std::move(launch));
+}
+
+LaunchPtr LaunchQueue::newest() {
+  const std::scoped_lock lock(mutex_);
+  return newest_;
+}
+
+void LaunchQueue::drain() {
+  retire(0);
+  std::unique_lock lock(mutex_);
+  const LaunchPtr failed = std::exchange(failed_, nullptr);
+  lock.unlock();
+  if (failed) failed->throw_if_unreported();
+}
+
+void LaunchQueue::forget_errors() {
+  retire(0);
+  const std::scoped_lock lock(mutex_);
+  failed_ = nullptr;
+}
+
+}  // namespace tpu::runtime

@@ -1,0 +1,82 @@
+// Programs in flight, and the errors that they find.
+#pragma once
+
+#include <deque>
+#include <mutex>
+
+#include "ir/builder.h"
+#include "runtime/program_cache.h"
+
+namespace tpu::runtime {
+
+class Launch {
+ public:
+  // `flags`, if any, says which of `checks` were violated.
+  Launch(ProgramPtr program, pjrt::Event done, pjrt::Buffer flags,
+         const std::vector<const ir::Node*>& checks);
+  Launch(const Launch&) = delete;
+  Launch& operator=(const Launch&) = delete;
+  ~Launch();
+
+  bool finished() const;
+  // Waits for the program and collects its errors, without throwing them.
+  void settle();
+  void on_finish(std::function<void()> callback) const { done_.on_ready(std::move(callback)); }
+
+  // What is known about a check so far.
+  bool violates(size_t check) const { return settled_ && flags_[check] != std::byte{0}; }
+  bool may_violate(size_t check) const { return !settled_ || violates(check); }
+  // Each of these waits first.
+  void throw_if_violated(size_t check);
+  void throw_if_unreported();
+  bool has_unreported_error();
+
+ private:
+  struct Check {
+    const char* origin;
+    ir::Violation violation;
+  };
+
+  ProgramPtr program_;
+  pjrt::Event done_;
+  std::vector<Check> checks_;
+  std::vector<std::byte> flags_;
+  pjrt::Buffer flags_buffer_;
+  pjrt::Event flags_ready_;
+  std::exception_ptr failure_;
+  std::once_flag settling_;
+  std::atomic<bool> settled_{false}, reported_{false};
+};
+using LaunchPtr = std::shared_ptr<Launch>;
+
+// A check that a buffer's contents depend on.
+struct Doubt {
+  LaunchPtr launch;
+  size_t check;
+  bool operator==(const Doubt&) const = default;
+};
+using Doubts = std::vector<Doubt>;
+
+// The launches of one device, oldest first.
+class LaunchQueue {
+ public:
+  static LaunchQueue& of(int device);
+
+  // Waits while too many launches are in flight, since each holds on to its memory.
+  void make_room();
+  void push(LaunchPtr launch);
+  LaunchPtr newest();
+  // Waits for all, and throws the first error that no read has thrown.
+  void drain();
+  // After a read has thrown the failure of an execution, which later ones inherit.
+  void forget_errors();
+
+ private:
+  void retire(size_t most_in_flight);
+
+  std::mutex mutex_;
+  std::deque<LaunchPtr> in_flight_;
+  LaunchPtr newest_, failed_;
+};
+
+}  // namespace tpu::runtime

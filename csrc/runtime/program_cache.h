@@ -1,0 +1,48 @@
+#pragma once
+
+#include "ir/graph.h"
+#include "pjrt/client.h"
+#include "runtime/disk_cache.h"
+#include "support/recent_map.h"
+
+namespace tpu::runtime {
+
+struct Program {
+  pjrt::Executable executable;
+  // The shapes of buffers, padding included.
+  std::vector<ir::Dims> parameter_shapes, result_shapes;
+  // As ir::pair_donations gives it.
+  std::vector<int64_t> donations;
+  int64_t temporary_bytes = 0;
+};
+using ProgramPtr = std::shared_ptr<const Program>;
+
+// How to make a program. It is only called upon to compile or verify, so a hit builds nothing.
+struct Recipe {
+  Hash key;
+  std::function<ir::Graph()> graph;
+  std::vector<bool> donatable;
+};
+
+// Compiled programs, in memory and on disk. Used under the launch lock.
+class ProgramCache {
+ public:
+  static ProgramCache& get();
+
+  // Each gives null on a miss.
+  ProgramPtr from_memory(const Hash& key);
+  ProgramPtr from_disk(const Recipe& recipe);
+  // `reason` is for the user.
+  ProgramPtr compile(const Recipe& recipe, const std::string& reason);
+
+  DiskCache& disk() { return disk_; }
+  void clear_memory() { memory_.clear(); }
+
+ private:
+  ProgramCache();
+
+  RecentMap<Hash, ProgramPtr> memory_;
+  DiskCache disk_;
+};
+
+}  // namespace tpu::runtime

@@ -1,0 +1,34 @@
+// The TORCH_TPU_* environment variables. A wrong value throws, naming the setting and its choices.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace tpu::runtime {
+
+enum class EagerMode : uint8_t { DeferAndFuse, DeferNever, DeferNeverAndLaunchBlocking };
+
+namespace settings {
+
+// "tpu", "cpu", "cuda", the path of a plugin, or nothing if the user did not choose.
+std::optional<std::string> platform();
+int cpu_devices();
+bool cpu_kernels();
+std::optional<std::filesystem::path> cache_directory();
+int64_t cache_bytes();
+bool fallback_is_error();
+std::optional<std::string> verify();
+EagerMode eager_mode();
+bool padding();
+bool log_compiles();
+std::optional<std::filesystem::path> dump_directory();
+
+// Reads every setting, so that a mistake shows at once rather than when it first matters.
+void validate();
+std::vector<std::string> names();
+
+}  // namespace settings
+}  // namespace tpu::runtime

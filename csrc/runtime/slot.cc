@@ -1,0 +1,79 @@
+#include "runtime/slot.h"
+
+#include "runtime/backend.h"
+
+namespace tpu::runtime {
+namespace {
+
+struct List {
+  Slot* first = nullptr;
+  Slot* last = nullptr;
+};
+
+// Nothing that waits or takes Python's lock may run under this one.
+std::mutex mutex;
+std::array<List, kMostDevices> pending;
+uint64_t uses = 0;
+
+bool is_pending(const ir::Value& value) { return value && value->op != ir::Op::Data; }
+
+}  // namespace
+
+ir::Value Slot::get() const {
+  require_not_forked();
+  const std::scoped_lock lock(mutex);
+  ++uses;
+  if (failure_) std::rethrow_exception(failure_);
+  return value_;
+}
+
+void Slot::set(ir::Value value) {
+  const std::scoped_lock lock(mutex);
+  value = exchange(std::move(value));
+}
+
+void Slot::replace(const ir::Value& expected, ir::Value value) {
+  const std::scoped_lock lock(mutex);
+  if (value_.node() == expected.node()) value = exchange(std::move(value));
+}
+
+ir::Value Slot::exchange(ir::Value value) {
+  ++uses;
+  List& list = pending[device_];
+  if (is_pending(value_)) {
+    (previous_ != nullptr ? previous_->next_ : list.first) = next_;
+    (next_ != nullptr ? next_->previous_ : list.last) = previous_;
+  }
+  if (is_pending(value)) {
+    previous_ = std::exchange(list.last, this);
+    next_ = nullptr;
+    (previous_ != nullptr ? previous_->next_ : list.first) = this;
+  }
+  failure_ = nullptr;
+  return std::exchange(value_, std::move(value));
+}
+
+PendingSlots::PendingSlots(int device) : lock_(mutex), device_(device) {}
+
+Slot* PendingSlots::first() const { return pending[device_].first; }
+
+uint64_t PendingSlots::activity() { return uses; }
+
+std::vector<const ir::Node*> PendingSlots::nodes() const {
+  std::vector<const ir::Node*> result;
+  for (const Slot* slot = first(); slot != nullptr; slot = slot->next_) {
+    result.push_back(slot->value_.node());
+  }
+  return result;
+}
+
+void PendingSlots::spoil(const ir::Node* node, const std::exception_ptr& failure) {
+  for (Slot *slot = first(), *next = nullptr; slot != nullptr; slot = next) {
+    next = slot->next_;
+    if (slot->value_.node() != node) continue;
+    slot->exchange({});
+    slot->failure_ = failure;
+  }
+}
+
+}  // namespace tpu::runtime

@@ -1,0 +1,67 @@
+#pragma once
+
+#include <exception>
+#include <mutex>
+#include <vector>
+
+#include "ir/node.h"
+
+namespace tpu::runtime {
+
+// Where a tensor's storage keeps its value: nothing yet, a pending node, or a buffer. What the
+// slots of a device have pending is what its next program computes.
+class Slot {
+ public:
+  explicit Slot(int device) : device_(device) {}
+  Slot(const Slot&) = delete;
+  Slot& operator=(const Slot&) = delete;
+  ~Slot() { set({}); }
+
+  int device() const { return device_; }
+  // Throws if the program that was to compute the value failed.
+  ir::Value get() const;
+  void set(ir::Value value);
+  // Sets another form of the same contents, unless they have changed since `expected`.
+  void replace(const ir::Value& expected, ir::Value value);
+
+ private:
+  friend class PendingSlots;
+
+  // Needs the lock. Returns the old value, to be destroyed outside it.
+  ir::Value exchange(ir::Value value);
+
+  int device_;
+  ir::Value value_;
+  std::exception_ptr failure_;
+  Slot* previous_ = nullptr;
+  Slot* next_ = nullptr;
+};
+
+// Locks all slots, and gives access to those of one device that are pending.
+class PendingSlots {
+ public:
+  explicit PendingSlots(int device);
+
+  // One for each slot, in the order in which they were written.
+  std::vector<const ir::Node*> nodes() const;
+  // Differs between two calls if any slot was used between them.
+  static uint64_t activity();
+
+  // `result` gives the buffer that replaces a node, or null to leave it pending.
+  template <class Function>
+  void resolve(const Function& result) {
+    for (Slot *slot = first(), *next = nullptr; slot != nullptr; slot = next) {
+      next = slot->next_;
+      if (const ir::Value* ready = result(slot->value_.node())) slot->exchange(*ready);
+    }
+  }
+  void spoil(const ir::Node* node, const std::exception_ptr& failure);
+
+ private:
+  Slot* first() const;
+
+  std::unique_lock<std::mutex> lock_;
+  int device_;
+};
+
+}  // namespace tpu::runtime

@@ -1,0 +1,94 @@
+#include "target/expand.h"
+
+#include "ir/math.h"
+
+namespace tpu::target {
+
+using namespace ir;
+
+// Each result is expanded by itself; the printer merges what they have in common.
+Value expand_attention(const Node& node, const Values& operands) {
+  using Result = Attention::Result;
+  const Attention in = Attention::of(node, operands);
+  const DType dtype = in.query.dtype();
+  const int64_t batch = in.query.size(0), heads = in.query.size(1), length = in.query.size(2);
+  const int64_t key_heads = in.key.size(1);
+
+  // The queries that share a key head are the rows of one product.
+  const auto grouped = [&](const Value& x) {
+    return reshape(convert(x, dtype), {batch, key_heads, heads / key_heads * length, x.size(3)});
+  };
+  const auto ungrouped = [&](const Value& x) {
+    return reshape(x, {batch, heads, length, x.size(3)});
+  };
+  const auto times = [&](const Value& a, const Value& b) { return matmul(a, b, in.precision); };
+  const auto per_row = [](const Value& row, const Value& x) { return unreduce(row, x, {3}); };
+
+  Value scores = ungrouped(times(grouped(in.query), swap_last_axes(in.key))) * in.scale;
+  if (in.bias) scores = scores + convert(in.bias, scores.dtype());
+  if (in.causal) {
+    const Value visible =
+        iota(scores.shape(), 3, DType::S32) <= iota(scores.shape(), 2, DType::S32);
+    scores = where(visible, scores, lowest(scores.dtype()));
+  }
+
+  const Result result = Attention::result_of(node);
+  if (result == Result::Output || result == Result::LogSumExp) {
+    // A row that may attend to nothing gives zeros, not NaN.
+    Value peak = amax(scores, {3});
+    peak = where(peak == lowest(peak.dtype()), 0, peak);
+    const Value weights = exp(scores - per_row(peak, scores));
+    Value total = sum(weights, {3});
+    total = where(total == 0, 1, total);
+    if (result == Result::LogSumExp) return peak + log(total);
+    const Value mixed = ungrouped(times(grouped(weights), in.value));
+    return convert(mixed / per_row(total, mixed), dtype);
+  }
+
+  const Value weights = exp(scores - per_row(in.log_sum_exp, scores));
+  const Value output_grad = grouped(in.output_grad);
+  if (result == Result::ValueGrad) {
+    return convert(times(swap_last_axes(grouped(weights)), output_grad), dtype);
+  }
+  const Value weights_grad = ungrouped(times(output_grad, swap_last_axes(in.value)));
+  const Value expected = sum(widen(in.output_grad) * widen(in.output), {3});
+  const Value scores_grad =
+      grouped(weights * (weights_grad - per_row(expected, scores)) * in.scale);
+  if (result == Result::QueryGrad) return convert(ungrouped(times(scores_grad, in.key)), dtype);
+  return convert(times(swap_last_axes(scores_grad), grouped(in.query)), dtype);
+}
+
+// Salmon, Moraes, Dror and Shaw, "Parallel random numbers: as easy as 1, 2, 3" (2011).
+Value expand_threefry(const Values& operands) {
+  constexpr std::array kRotations = {13, 15, 26, 6, 17, 29, 16, 24};
+  constexpr uint32_t kParity = 0x1bd11bda;
+  const std::array key = {operands[0], operands[1], operands[0] ^ operands[1] ^ kParity};
+  Value x = operands[2] + key[0];
+  Value y = operands[3] + key[1];
+  for (int round = 0; round < 20; ++round) {
+    const int rotation = kRotations[round % 8];
+    x = x + y;
+    y = (y << rotation | y >> (32 - rotation)) ^ x;
+    if (round % 4 == 3) {
+      const int injection = round / 4 + 1;
+      x = x + key[injection % 3];
+      y = y + (key[(injection + 1) % 3] + injection);
+    }
+  }
+  return x ^ y;
+}
+
+Value expand_update(const Node& node, const Values& operands) {
+  const DType dtype = index_dtype(std::ranges::max(node.shape));
+  Values start;
+  for (const int64_t offset : node.attributes) start.push_back(integer_constant(offset, dtype));
+  return dynamic_update(operands[0], operands[1], start);
+}
+
+Value expand_matmul(const Node& node, const Values& operands) {
+  const Value a = node.attributes[0] != 0 ? swap_last_axes(operands[0]) : operands[0];
+  const Value b = node.attributes[1] != 0 ? swap_last_axes(operands[1]) : operands[1];
+  return sum(unsqueeze(a, a.rank()) * unsqueeze(b, b.rank() - 2), {a.rank() - 1});
+}
+
+}  // namespace tpu::target

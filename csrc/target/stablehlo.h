@@ -1,0 +1,12 @@
+#pragma once
+
+#include <string>
+
+#include "ir/graph.h"
+
+namespace tpu::target {
+
+// Prints a module in MLIR's generic syntax, which changes least between StableHLO's versions.
+std::string print_stablehlo(const ir::Graph& graph, const std::vector<int64_t>& donations);
+
+}  // namespace tpu::target

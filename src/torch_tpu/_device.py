@@ -1,0 +1,188 @@
+"""`torch.tpu`: what `torch.cuda` offers, for device "tpu"."""
+
+import contextlib
+import dataclasses
+import difflib
+import os
+import warnings
+from collections.abc import Iterator
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from torch_tpu import _C
+from torch_tpu._execution import (
+    EagerMode,
+    eager_mode,
+    get_eager_mode,
+    metrics,
+    platform,
+    set_eager_mode,
+)
+from torch_tpu._index import Device, device_index
+from torch_tpu._memory import (
+    empty_cache,
+    max_memory_allocated,
+    max_memory_reserved,
+    mem_get_info,
+    memory_allocated,
+    memory_reserved,
+    memory_stats,
+    reset_accumulated_memory_stats,
+    reset_peak_memory_stats,
+)
+from torch_tpu._random import (
+    default_generators,
+    get_rng_state,
+    get_rng_state_all,
+    initial_seed,
+    manual_seed,
+    manual_seed_all,
+    seed,
+    seed_all,
+    set_rng_state,
+    set_rng_state_all,
+)
+from torch_tpu._streams import (
+    Event,
+    Stream,
+    current_stream,
+    default_stream,
+    set_stream,
+    stream,
+    synchronize,
+)
+
+__all__ = [
+    "EagerMode",
+    "Event",
+    "Stream",
+    "current_device",
+    "current_stream",
+    "default_generators",
+    "default_stream",
+    "device",
+    "device_count",
+    "device_of",
+    "eager_mode",
+    "empty_cache",
+    "get_amp_supported_dtype",
+    "get_device_name",
+    "get_device_properties",
+    "get_eager_mode",
+    "get_rng_state",
+    "get_rng_state_all",
+    "init",
+    "initial_seed",
+    "is_available",
+    "is_bf16_supported",
+    "is_initialized",
+    "manual_seed",
+    "manual_seed_all",
+    "max_memory_allocated",
+    "max_memory_reserved",
+    "mem_get_info",
+    "memory_allocated",
+    "memory_reserved",
+    "memory_stats",
+    "metrics",
+    "platform",
+    "reset_accumulated_memory_stats",
+    "reset_peak_memory_stats",
+    "seed",
+    "seed_all",
+    "set_device",
+    "set_eager_mode",
+    "set_rng_state",
+    "set_rng_state_all",
+    "set_stream",
+    "stream",
+    "synchronize",
+]
+
+_prepared = False
+
+
+def _lazy_init() -> None:
+    """PyTorch calls this before the device is first named, even by programs that never use it."""
+    global _prepared
+    if _prepared:
+        return
+    _prepared = True
+    # With a cut after each step, a loop that reads nothing runs the same programs every time.
+    register_optimizer_step_post_hook(lambda *_: _C.cut())
+    known = _C.setting_names()
+    for name in os.environ:
+        if name.startswith("TORCH_TPU_") and name not in known:
+            nearest = difflib.get_close_matches(name, known, n=1, cutoff=0)[0]
+            warnings.warn(f"{name} is not a setting. Did you mean {nearest}?", stacklevel=2)
+
+
+def _is_in_bad_fork() -> bool:
+    return _C.in_bad_fork()
+
+
+def is_available() -> bool:
+    """True even with a wrong setting or no plugin: the first tensor then says what to fix."""
+    return True
+
+
+def is_initialized() -> bool:
+    """Whether the runtime has started, which the first tensor makes it do."""
+    return _C.started() and not _C.in_bad_fork()
+
+
+def init() -> None:
+    """Starts the runtime now."""
+    torch.empty(0, device="tpu")
+
+
+def device_count() -> int:
+    return _C.device_count()
+
+
+def current_device() -> int:
+    return torch.accelerator.current_device_index()
+
+
+def set_device(device: Device) -> None:
+    """A negative index changes nothing."""
+    torch.accelerator.set_device_index(device_index(device))
+
+
+class device(torch.accelerator.device_index):
+    """Makes a device current inside a `with` block. None or a negative index changes nothing."""
+
+    def __init__(self, device: Device) -> None:
+        index = device_index(device)
+        super().__init__(index if index >= 0 else None)
+
+
+@contextlib.contextmanager
+def device_of(obj: torch.Tensor | torch.UntypedStorage) -> Iterator[None]:
+    """Makes the device of `obj` current, if it is a TPU."""
+    with device(obj.device if obj.device.type == "tpu" else -1):
+        yield
+
+
+@dataclasses.dataclass(frozen=True)
+class _DeviceProperties:
+    name: str
+    total_memory: int
+
+
+def get_device_name(device: Device = None) -> str:
+    """What the plugin calls the device: "cpu" on the CPU platform."""
+    return _C.device_kind(device_index(device))
+
+
+def get_device_properties(device: Device = None) -> _DeviceProperties:
+    return _DeviceProperties(name=get_device_name(device), total_memory=mem_get_info(device)[1])
+
+
+def is_bf16_supported(including_emulation: bool = True) -> bool:
+    return True
+
+
+def get_amp_supported_dtype() -> list[torch.dtype]:
+    return [torch.bfloat16, torch.float16]

@@ -1,0 +1,58 @@
+"""Streams and events. A device runs its programs in order, whichever stream is current."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any, Self
+
+import torch
+
+from torch_tpu._index import Device, device_index
+
+
+class Stream(torch.Stream):
+    def __new__(cls, device: Device = None, priority: int = 0, **identity: Any) -> Self:
+        if identity:
+            return super().__new__(cls, **identity)
+        place = torch.device("tpu", device_index(device))
+        return super().__new__(cls, place, priority=priority)  # type: ignore[call-arg]
+
+
+class Event(torch.Event):
+    def __new__(
+        cls, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False
+    ) -> Self:
+        if interprocess:
+            raise NotImplementedError('events of device "tpu" cannot be shared between processes')
+        return super().__new__(cls, "tpu", enable_timing=enable_timing)  # type: ignore[call-arg]
+
+
+def _with_id(stream_id: int, device: Device) -> Stream:
+    current = torch.accelerator.current_stream(device_index(device))
+    return Stream(
+        stream_id=stream_id, device_index=current.device_index, device_type=current.device_type
+    )
+
+
+def current_stream(device: Device = None) -> Stream:
+    return _with_id(torch.accelerator.current_stream(device_index(device)).stream_id, device)
+
+
+def default_stream(device: Device = None) -> Stream:
+    return _with_id(0, device)
+
+
+def set_stream(stream: torch.Stream | None) -> None:
+    if stream is not None:
+        torch.accelerator.set_stream(stream)
+
+
+@contextlib.contextmanager
+def stream(stream: torch.Stream | None) -> Iterator[None]:
+    """Makes a stream current inside a `with` block. None changes nothing."""
+    with contextlib.nullcontext() if stream is None else stream:
+        yield
+
+
+def synchronize(device: Device = None) -> None:
+    """Runs all pending work, waits for it, and raises any error that no read has raised."""
+    torch.accelerator.synchronize(device_index(device))
