@@ -21,9 +21,8 @@ class Pool {
   }
 
   void run(int64_t count, const std::function<void(int64_t)>& task) {
-    // XLA runs independent kernels side by side. The cores are busy then, so it goes alone.
-    const std::unique_lock owner(owner_, std::try_to_lock);
-    if (!owner) {
+    // XLA runs independent kernels side by side, and kernels nest. The cores are busy then.
+    if (count == 1 || busy_.exchange(true)) {
       for (int64_t i = 0; i < count; ++i) task(i);
       return;
     }
@@ -37,6 +36,9 @@ class Pool {
     }
     work();
     while (unfinished_ > 0) std::this_thread::yield();
+    const bool failed = failed_.exchange(false);
+    busy_ = false;
+    if (failed) throw std::bad_alloc();
   }
 
  private:
@@ -45,7 +47,11 @@ class Pool {
     while (left > 0) {
       if (!unclaimed_.compare_exchange_weak(left, left - 1)) continue;
       // The claim keeps the caller waiting, so its task is still there.
-      (*task_)(count_ - left);
+      try {
+        (*task_)(count_ - left);
+      } catch (const std::bad_alloc&) {
+        failed_ = true;
+      }
       --unfinished_;
       left = unclaimed_;
     }
@@ -66,7 +72,8 @@ class Pool {
     }
   }
 
-  std::mutex owner_, sleep_;
+  std::atomic<bool> busy_{false}, failed_{false};
+  std::mutex sleep_;
   std::condition_variable wake_;
   const std::function<void(int64_t)>* task_ = nullptr;
   int64_t count_ = 0;

@@ -31,7 +31,7 @@ void require_indices(Op op, const Value& x, const Dims& axes, const Values& indi
   }
 }
 
-enum AttentionAttribute : uint8_t { kResult, kCausal, kPrecision, kHasBias };
+enum AttentionAttribute : uint8_t { kResult, kCausal, kPrecision, kHasBias, kHasKeyCount };
 
 }  // namespace
 
@@ -142,6 +142,7 @@ Value Attention::build(Result result) const {
                 "an attention mask of ", bias.shape(), " does not broadcast to ", scores);
     operands.push_back(bias);
   }
+  if (key_count) operands.push_back(key_count);
   Dims shape = query.shape().slice(0, 3);
   if (result == Result::Output) shape.push_back(value.size(3));
   if (result >= Result::QueryGrad) {
@@ -151,7 +152,7 @@ Value Attention::build(Result result) const {
   const DType dtype = result == Result::LogSumExp ? wide(query.dtype()) : query.dtype();
   return make(Op::Attention, dtype, std::move(shape), std::move(operands),
               {static_cast<int64_t>(result), causal ? 1 : 0, static_cast<int64_t>(precision),
-               bias ? 1 : 0});
+               bias ? 1 : 0, key_count ? 1 : 0});
 }
 
 Attention::Result Attention::result_of(const Node& node) {
@@ -167,6 +168,7 @@ Attention Attention::of(const Node& node, const Values& operands) {
                       .precision = static_cast<Precision>(node.attributes[kPrecision])};
   int64_t next = 4;
   if (node.attributes[kHasBias] != 0) attention.bias = operands[next++];
+  if (node.attributes[kHasKeyCount] != 0) attention.key_count = operands[next++];
   if (next < operands.size()) {
     attention.output = operands[next];
     attention.log_sum_exp = operands[next + 1];

@@ -105,7 +105,9 @@ struct Attention {
 
   Value query, key, value;
   Value scale;
-  Value bias;                              // Of rank 4, broadcast against the scores; optional.
+  Value bias;  // Of rank 4, broadcast against the scores; optional.
+  // How many keys there are, if the rest of the key, value and bias is padding; optional.
+  Value key_count;
   Value output, log_sum_exp, output_grad;  // For gradients only.
   bool causal = false;
   Precision precision = Precision::Highest;

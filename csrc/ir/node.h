@@ -23,6 +23,19 @@ Dims select_axes(const Dims& dims, const Dims& axes);
 Dims remove_axes(const Dims& dims, const Dims& axes);
 Dims row_major_strides(const Dims& shape);
 
+// Calls visit(row, offset) for each row along the last axis of `shape`, laid out with `strides`.
+template <class Visit>
+void for_each_row(const Dims& shape, const Dims& strides, const Visit& visit) {
+  const int64_t rows = product(shape.slice(0, shape.size() - 1));
+  for (int64_t row = 0; row < rows; ++row) {
+    int64_t offset = 0;
+    for (int64_t axis = shape.size() - 2, rest = row; axis >= 0; rest /= shape[axis--]) {
+      offset += rest % shape[axis] * strides[axis];
+    }
+    visit(row, offset);
+  }
+}
+
 // What an Op::Data node stands for. Only the runtime knows what is inside.
 class Resource {
  public:

@@ -77,6 +77,7 @@ namespace tpu::ir {
   X(Scatter, "stablehlo.scatter", kAnyKind)                    \
   X(Attention, "", kFloat)                                     \
   X(Check, "", kAnyKind)                                       \
+  X(Barrier, "stablehlo.optimization_barrier", kAnyKind)       \
   X(Kernel, "stablehlo.custom_call", kAnyKind)
 
 enum class Op : uint8_t {

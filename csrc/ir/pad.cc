@@ -212,8 +212,8 @@ class Padder {
     return same_op(std::move(operands));
   }
 
-  // Padded keys get a bias of minus infinity. All other padding is zeroed, so that it adds
-  // nothing to any product.
+  // Padded keys are left to the node, since a good kernel never reads them. Padding that the
+  // products run over is zeroed.
   Value padded_attention() const {
     const Dims query = shape_of(0);
     const Dims key = shape_of(1);
@@ -222,7 +222,9 @@ class Padder {
     }
     Values operands;
     for (int64_t i = 0; i < in_.size(); ++i) {
-      const Value zeroed = axes_.mask(in_[i], shape_of(i), constant(0, in_[i].dtype()));
+      const bool is_key_or_value = i == 1 || i == 2;
+      const Dims padded = is_key_or_value ? Dims{3} : all_axes(in_[i].rank());
+      const Value zeroed = axes_.mask(in_[i], shape_of(i), padded, constant(0, in_[i].dtype()));
       operands.push_back(axes_.compact(zeroed, shape_of(i)));
     }
     Attention attention = Attention::of(node_, operands);
@@ -233,13 +235,7 @@ class Padder {
         if (size != 1 && size != scores[axis]) throw CannotPad("a mask broadcasts only at times");
       }
     }
-    if (is_symbol(key[2])) {
-      const DType dtype = attention.bias ? attention.bias.dtype() : attention.query.dtype();
-      const Value inside =
-          iota({1, 1, 1, attention.key.size(2)}, 3, DType::S32) < axes_.value(key[2]);
-      attention.bias =
-          where(inside, attention.bias ? attention.bias : constant(0, dtype), lowest(dtype));
-    }
+    if (is_symbol(key[2])) attention.key_count = axes_.value(key[2]);
     return axes_.spread(attention.build(Attention::result_of(node_)), shape_);
   }
 

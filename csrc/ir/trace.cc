@@ -19,7 +19,7 @@ Trace::Trace(const std::vector<const Node*>& holders, bool donate) : id_(next_tr
     structure_.add(position(holder));
   }
   donatable_ = donate ? find_donatable(holders) : std::vector<bool>(inputs_.size());
-  structure_.add(outputs_.size()).add_all(donatable_);
+  structure_.add(outputs_.size());
 }
 
 void Trace::visit(const Node* root) {

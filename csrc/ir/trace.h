@@ -10,7 +10,7 @@ namespace tpu::ir {
 using Numbers = std::vector<int64_t>;
 
 // The recorded nodes that some outputs need, in a canonical order. Its identity has two parts:
-// the structure (ops, edges, dtypes, ranks, donation) and the numbers (sizes and offsets).
+// the structure (ops, edges, dtypes, ranks, outputs) and the numbers (sizes and offsets).
 // The values of scalars are in neither.
 //
 // A trace marks the nodes that it visits, so only the newest trace of a node may be used.

@@ -29,6 +29,8 @@ pjrt::Client connect(const std::string& platform) {
               "TORCH_TPU_PLATFORM is tpu, but this host has no TPU chips. Unset it to run on the "
               "CPU, and set TORCH_TPU_VERIFY=v6e-1 to compile for a TPU as well");
   isolate_libtpu();
+  // The plugins announce themselves at the level of information.
+  setenv("TF_CPP_MIN_LOG_LEVEL", "1", /*replace=*/0);
   const auto& plugin = pjrt::Plugin::load(is_path(platform) ? platform : plugin_path(platform));
   pjrt::Options options;
   if (platform == "cpu") options.emplace_back("cpu_device_count", int64_t{settings::cpu_devices()});

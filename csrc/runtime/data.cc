@@ -41,18 +41,14 @@ void copy_to_host(const Allocation& allocation, const Dims& elements, ir::DType 
   if (allocation.shape() == shape) return copy_to_host(allocation, destination);
   std::vector<std::byte> source(allocation.bytes());
   copy_to_host(allocation, source.data());
-  const Dims from = ir::row_major_strides(allocation.shape());
-  const Dims to = ir::row_major_strides(shape);
-  const Dims rows = elements.slice(0, elements.size() - 1);
-  for (int64_t row = 0; row < ir::product(rows); ++row) {
-    int64_t read = 0, write = 0;
-    for (int64_t axis = rows.size() - 1, rest = row; axis >= 0; rest /= rows[axis--]) {
-      read += rest % rows[axis] * from[axis];
-      write += rest % rows[axis] * to[axis];
-    }
-    std::copy_n(source.data() + read * width(dtype), elements.back() * width(dtype),
-                destination + write * width(dtype));
-  }
+  std::vector<int64_t> starts;
+  ir::for_each_row(elements, ir::row_major_strides(shape),
+                   [&](int64_t /*row*/, int64_t offset) { starts.push_back(offset); });
+  ir::for_each_row(
+      elements, ir::row_major_strides(allocation.shape()), [&](int64_t row, int64_t offset) {
+        std::copy_n(source.data() + offset * width(dtype), elements.back() * width(dtype),
+                    destination + starts[row] * width(dtype));
+      });
 }
 
 AllocationPtr resize_on_device(const Allocation& allocation, ir::DType dtype, const Dims& shape) {

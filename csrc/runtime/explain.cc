@@ -30,7 +30,8 @@ std::string explain_numbers(const ir::Trace& trace, const ir::Numbers& before) {
                  ", and had it at ", start);
     }
   }
-  return "the same sizes keep recurring, or their program left the cache";
+  return "the same sizes keep recurring, other large inputs may be overwritten, or the program "
+         "left the cache";
 }
 
 }  // namespace

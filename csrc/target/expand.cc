@@ -9,7 +9,14 @@ using namespace ir;
 // Each result is expanded by itself; the printer merges what they have in common.
 Value expand_attention(const Node& node, const Values& operands) {
   using Result = Attention::Result;
-  const Attention in = Attention::of(node, operands);
+  Attention in = Attention::of(node, operands);
+  const auto is_key = [&](const Value& x, int64_t axis) {
+    return iota(x.shape(), axis, DType::S32) < in.key_count;
+  };
+  if (in.key_count) {
+    in.key = where(is_key(in.key, 2), in.key, 0);
+    in.value = where(is_key(in.value, 2), in.value, 0);
+  }
   const DType dtype = in.query.dtype();
   const int64_t batch = in.query.size(0), heads = in.query.size(1), length = in.query.size(2);
   const int64_t key_heads = in.key.size(1);
@@ -26,6 +33,7 @@ Value expand_attention(const Node& node, const Values& operands) {
 
   Value scores = ungrouped(times(grouped(in.query), swap_last_axes(in.key))) * in.scale;
   if (in.bias) scores = scores + convert(in.bias, scores.dtype());
+  if (in.key_count) scores = where(is_key(scores, 3), scores, lowest(scores.dtype()));
   if (in.causal) {
     const Value visible =
         iota(scores.shape(), 3, DType::S32) <= iota(scores.shape(), 2, DType::S32);
@@ -83,6 +91,21 @@ Value expand_update(const Node& node, const Values& operands) {
   Values start;
   for (const int64_t offset : node.attributes) start.push_back(integer_constant(offset, dtype));
   return dynamic_update(operands[0], operands[1], start);
+}
+
+Value expand_single_scatter(const Node& node, const Values& operands) {
+  const Value& index = operands[2];
+  if (node.combiner() != Op::Select || operands.size() != 3 || index.numel() != 1) return {};
+  const int64_t axis = node.attributes[1];
+  Dims shape = node.shape;
+  shape[axis] = 1;
+  Values start(shape.size(), constant(0, index.dtype()));
+  start[axis] = reshape(index, {});
+  const Value inside =
+      (start[axis] >= 0) & (start[axis] < integer_constant(node.shape[axis], index.dtype()));
+  const Value part =
+      where(inside, reshape(operands[1], shape), dynamic_slice(operands[0], start, shape));
+  return dynamic_update(operands[0], part, start);
 }
 
 Value expand_matmul(const Node& node, const Values& operands) {

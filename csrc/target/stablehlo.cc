@@ -4,7 +4,7 @@
 
 #include "ir/math.h"
 #include "support/error.h"
-#include "target/target.h"
+#include "target/cpu.h"
 
 namespace tpu::target {
 namespace {
@@ -63,6 +63,15 @@ std::string matmul_attributes(const Node& node) {
              rank - 1 - node.attributes[0], "], rhs_contracting_dimensions = [",
              rank - 2 + node.attributes[1], "]>, precision_config = [", precision, ", ", precision,
              "]");
+}
+
+std::string kernel_attributes(const Node& node) {
+  const bool in_place = static_cast<CpuKernel>(node.attributes[0]) == CpuKernel::UpdateInPlace;
+  return str(
+      "call_target_name = \"", kCpuKernelNames[node.attributes[0]], "\", api_version = 4 : i32",
+      in_place ? ", output_operand_aliases = [#stablehlo.output_operand_alias<output_tuple_indices "
+                 "= [], operand_index = 0, operand_tuple_indices = []>]"
+               : "");
 }
 
 // The axes of a gathered value that come from the operand rather than from the indices.
@@ -205,8 +214,7 @@ class BlockPrinter {
                    ", index_vector_dim = ", index_rank, ">");
       }
       case Op::Kernel:
-        return str("call_target_name = \"", kCpuKernelNames[node.attributes[0]],
-                   "\", api_version = 4 : i32");
+        return kernel_attributes(node);
       default:
         return "";
     }

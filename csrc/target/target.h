@@ -20,9 +20,4 @@ struct Target {
   pjrt::Options compiler_flags() const;
 };
 
-// The attribute of an Op::Kernel node indexes this.
-enum class CpuKernel : uint8_t { RowsTimesMatrix, RowsTimesTransposed };
-inline constexpr std::array<std::string_view, 2> kCpuKernelNames = {
-    "torch_tpu_rows_times_matrix", "torch_tpu_rows_times_transposed"};
-
 }  // namespace tpu::target

@@ -1,0 +1,99 @@
+#include "target/cpu.h"
+
+#include <unordered_map>
+
+#include "ir/math.h"
+
+namespace tpu::target {
+namespace {
+
+using namespace ir;
+
+constexpr int64_t kMostRows = 16;
+
+Value call(CpuKernel kernel, DType dtype, const Dims& shape, Values operands) {
+  return make(Op::Kernel, dtype, shape, std::move(operands), {static_cast<int64_t>(kernel)});
+}
+
+bool kernels_read(const Value& x) { return x.dtype() == DType::BF16 || x.dtype() == DType::F32; }
+
+// When a few rows meet a large matrix, as in decoding, XLA is many times slower than memory
+// allows: it packs the matrix, and widens it if it is bfloat16, on every call.
+Value few_row_product(const Node& node, const Values& operands) {
+  constexpr int64_t kSmallestMatrix = 1 << 14;
+  const Value& matrix = operands[1];
+  if (!kernels_read(matrix) || matrix.rank() != 2 || node.shape[0] > kMostRows ||
+      matrix.numel() < kSmallestMatrix) {
+    return {};
+  }
+  const Value rows = node.attributes[0] != 0 ? swap_last_axes(operands[0]) : operands[0];
+  return call(node.attributes[1] != 0 ? CpuKernel::RowsTimesTransposed : CpuKernel::RowsTimesMatrix,
+              node.dtype, node.shape, {widen(rows), matrix});
+}
+
+// Reads only the keys that are there, where the expansion would mask all of their padding.
+Value few_query_attention(const Node& node, const Values& operands) {
+  const Attention in = Attention::of(node, operands);
+  if (Attention::result_of(node) != Attention::Result::Output || !kernels_read(in.query) ||
+      in.query.size(2) > kMostRows) {
+    return {};
+  }
+  const Values arguments{widen(in.query),
+                         in.key,
+                         in.value,
+                         in.bias ? convert(in.bias, DType::F32) : zeros({1, 1, 1, 1}, DType::F32),
+                         in.scale,
+                         in.key_count ? in.key_count : integer_constant(in.key.size(2), DType::S32),
+                         integer_constant(in.causal ? 1 : 0, DType::S32)};
+  return convert(call(CpuKernel::Attend, DType::F32, node.shape, arguments), node.dtype);
+}
+
+// XLA updates a narrow float by widening all of it, which for a cache of keys is most of a step.
+Value narrow_update(const Node& node, const Values& operands) {
+  const bool small_part = 2 * operands[1].numel() <= operands[0].numel();
+  if (wide(node.dtype) == node.dtype || !small_part || operands[2].dtype() != DType::S32) return {};
+  return call(CpuKernel::UpdateInPlace, node.dtype, node.shape, operands);
+}
+
+bool is_fused_freely(Op op) {
+  return is_elementwise(op) || op == Op::Reshape || op == Op::Broadcast || op == Op::Bitcast;
+}
+
+}  // namespace
+
+Value use_cpu_kernel(const Node& node, const Values& operands) {
+  if (node.op == Op::Matmul) return few_row_product(node, operands);
+  if (node.op == Op::Attention) return few_query_attention(node, operands);
+  return node.op == Op::DynamicUpdate ? narrow_update(node, operands) : Value();
+}
+
+Graph limit_recomputation(const Graph& graph) {
+  // Recomputing a value is worse than storing it once it reads this many others of its size.
+  constexpr int64_t kMostSources = 3;
+  std::unordered_map<const Node*, int> uses;
+  for (const Node* node : topological_order(graph)) {
+    for (const Value& operand : node->operands) ++uses[operand.node()];
+  }
+
+  std::unordered_map<const Node*, InlineVector<const Node*, kMostSources>> sources_of;
+  return rewrite(graph, [&](const Node& node, const Values& operands) {
+    auto& sources = sources_of[&node];
+    if (!is_fused_freely(node.op)) {
+      if (!node.shape.empty() && node.op != Op::Iota) sources = {&node};
+      return Value();
+    }
+    for (const Value& operand : node.operands) {
+      if (operand.numel() != product(node.shape)) continue;
+      for (const Node* source : sources_of[operand.node()]) {
+        if (sources.size() < kMostSources && !sources.contains(source)) sources.push_back(source);
+      }
+    }
+    // Random bits read nothing, but are a hundred operations each.
+    while (node.op == Op::Threefry && sources.size() < kMostSources) sources.push_back(&node);
+    if (sources.size() < kMostSources || uses[&node] < 2) return Value();
+    sources = {&node};
+    return make(Op::Barrier, node.dtype, node.shape, {with_operands(node, operands)});
+  });
+}
+
+}  // namespace tpu::target
