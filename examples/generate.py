@@ -29,6 +29,8 @@ def main() -> None:
     print(f"\nplatform:     {torch.tpu.platform()}")
     print(f"speed:        {tokens / seconds:.1f} tokens/s once warm")
     print(f"compilations: {metrics['compilations']} ({metrics['compile_seconds']:.1f} s)")
+    if metrics["programs_verified"]:
+        print(f"verified:     {metrics['programs_verified']} compiled for a TPU as well")
 
 
 class Silent(TextStreamer):

@@ -14,6 +14,8 @@ namespace {
 
 using BFloat16 = uint16_t;
 
+constexpr int64_t kPrefetchBytes = 2048;
+
 template <int kLanes>
 struct Vectors {
   using Floats [[gnu::vector_size(4 * kLanes)]] = float;
@@ -65,11 +67,12 @@ struct Kernel {
     const int64_t whole = p.depth / kStep * kStep;
     Floats sums[kRows][kColumns] =
         {};  // NOLINT(modernize-avoid-c-arrays): std::array drops the attribute.
-    for (int64_t k = 0; k < whole; k += kStep) {
+    const Element* ahead = w + kColumns * p.depth + kPrefetchBytes / sizeof(Element);
+    for (int64_t k = 0; k < whole; k += kStep, ahead += kColumns * kStep) {
 #pragma GCC unroll 4
       for (int c = 0; c < kColumns; ++c) {
-        // The hardware does not foresee the jump to the next tile.
-        __builtin_prefetch(w + (c + 2 * kColumns) * p.depth + k);
+        // Memory streams fastest in order, so what lies ahead is fetched as one run.
+        __builtin_prefetch(ahead + c * kStep);
         const Pair weights = load_pair(w + c * p.depth + k);
 #pragma GCC unroll 4
         for (int r = 0; r < kRows; ++r) {
@@ -79,7 +82,9 @@ struct Kernel {
         }
       }
     }
+#pragma GCC unroll 4
     for (int r = 0; r < kRows; ++r) {
+#pragma GCC unroll 4
       for (int c = 0; c < kColumns; ++c) {
         float total = add_lanes(sums[r][c]);
         for (int64_t k = whole; k < p.depth; ++k)
@@ -183,7 +188,7 @@ void multiply_with(Product p, void (*run)(const Product&, int64_t, int64_t)) {
     p.rows = reordered.data();
   }
   // Tasks are short enough to balance. Across rows of the matrix they must be wide to stream.
-  constexpr int64_t kTaskElements = 1 << 15;
+  constexpr int64_t kTaskElements = 1 << 16;
   const int64_t wanted =
       p.transposed ? kTaskElements / p.depth : std::min<int64_t>(p.columns / thread_count(), 2048);
   const int64_t width = std::max<int64_t>((wanted + 31) / 32, 1) * 32;

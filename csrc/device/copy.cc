@@ -136,6 +136,15 @@ Tensor copy_from(const Tensor& source, const Tensor& destination, bool /*non_blo
   return destination;
 }
 
+// Unlike _copy_from, this sees conjugated and negated views as they are.
+Tensor& copy_into(Tensor& self, const Tensor& source, bool non_blocking) {
+  TORCH_CHECK(!self._is_zerotensor(),
+              "ZeroTensors are immutable. Please materialize the tensor using `.clone()`");
+  if (source._is_zerotensor()) return self.zero_();
+  if (!self.is_same(source)) copy_from(source, self, non_blocking);
+  return self;
+}
+
 Tensor copy_from_and_resize(const Tensor& source, const Tensor& destination) {
   return copy_from(source, destination.resize_(source.sizes()), false);
 }
@@ -153,6 +162,7 @@ Tensor lazy_clone(const Tensor& self) { return self.clone(); }
 }  // namespace
 
 void register_copy_ops(torch::Library& aten) {
+  aten.impl("copy_", copy_into);
   aten.impl("_copy_from", copy_from);
   aten.impl("_copy_from_and_resize", copy_from_and_resize);
   aten.impl("_local_scalar_dense", local_scalar);

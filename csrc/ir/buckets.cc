@@ -26,33 +26,53 @@ int64_t bucket(int64_t size) {
   return (size + step - 1) / step * step;
 }
 
-// Whether each symbol sizes an axis that is appended to: it now is what the result then was.
-std::vector<bool> find_growing(const Trace& trace, const Symbols& symbols,
-                               const Numbers& previous) {
-  std::vector<bool> growing(symbols.count());
+// A free size: what it is, and how it got there from the previous sighting.
+struct Size {
+  int64_t value = 0, change = 0;
+  // It is appended to: it now is what the result of a concatenation then was.
+  bool growing = false;
+
+  bool moves_with(const Size& other) const {
+    return other.value > 0 && change == other.change &&
+           std::abs(value - other.value) <= kNeighbourhood;
+  }
+};
+
+// One for each symbol; those that are not free sizes stay zero.
+std::vector<Size> observe_sizes(const Trace& trace, const Symbols& symbols,
+                                const Numbers& previous) {
+  std::vector<Size> sizes(symbols.count());
   for (const Node* node : trace.nodes()) {
-    if (node->op != Op::Concat || previous.empty()) continue;
-    const int64_t axis = node->attributes[0];
-    const Node* first = node->operands[0].node();
-    if (first->shape[axis] != previous[trace.first_number(node) + axis]) continue;
-    for (const Term term : {symbols.shape(first)[axis], symbols.shape(node)[axis]}) {
-      if (is_symbol(term)) growing[symbol_index(term)] = true;
+    const Dims shape = symbols.shape(node);
+    for (int64_t axis = 0; axis < shape.size(); ++axis) {
+      if (!symbols.is_free_size(shape[axis])) continue;
+      Size& size = sizes[symbol_index(shape[axis])];
+      size.value = node->shape[axis];
+      if (previous.empty()) continue;
+      const int64_t before = previous[trace.first_number(node) + axis];
+      size.change = size.value - before;
+      if (node->op == Op::Concat && node->attributes[0] == axis &&
+          node->operands[0].size(axis) == before) {
+        size.growing = true;
+      }
     }
   }
-  return growing;
+  return sizes;
 }
 
-Numbers choose_capacities(const Symbols& symbols, const Numbers& values,
-                          const std::vector<bool>& growing, int64_t smallest) {
-  Numbers capacities(values.size());
-  for (int64_t i = 0; i < symbols.count(); ++i) {
-    if (!symbols.is_free_size(symbol(i))) continue;
-    for (int64_t j = 0; j < symbols.count(); ++j) {
-      if (!symbols.is_free_size(symbol(j)) || std::abs(values[j] - values[i]) > kNeighbourhood) {
-        continue;
-      }
-      const int64_t wanted = std::max(bucket(values[j]), growing[j] ? kFreeCapacity : smallest);
-      if (wanted <= most_capacity(values[i])) capacities[i] = std::max(capacities[i], wanted);
+// The least capacity of a size that grows, and of any other.
+struct Floors {
+  int64_t growing, other;
+};
+
+Numbers choose_capacities(const std::vector<Size>& sizes, Floors floors) {
+  Numbers capacities(sizes.size());
+  for (size_t i = 0; i < sizes.size(); ++i) {
+    for (const Size& other : sizes) {
+      if (sizes[i].value == 0 || !sizes[i].moves_with(other)) continue;
+      const int64_t wanted =
+          std::max(bucket(other.value), other.growing ? floors.growing : floors.other);
+      if (wanted <= most_capacity(sizes[i].value)) capacities[i] = std::max(capacities[i], wanted);
     }
   }
   return capacities;
@@ -99,12 +119,19 @@ std::optional<Padding> choose_padding(const Trace& trace, const Pattern& pattern
   const Symbols symbols(trace, pattern);
   const auto values = match(pattern, trace.numbers());
   if (!values || values->empty() || std::ranges::max(pattern) > kLargestNumber) return std::nullopt;
-  const std::vector<bool> growing = find_growing(trace, symbols, previous);
+  const std::vector<Size> sizes = observe_sizes(trace, symbols, previous);
+  // A size of zero has no element for its padding to follow.
+  for (int64_t i = 0; i < symbols.count(); ++i) {
+    if (symbols.is_free_size(symbol(i)) && sizes[i].value == 0) return std::nullopt;
+  }
 
-  for (const int64_t smallest : {kFreeCapacity, kSmallestCapacity, int64_t{1}}) {
-    Padding padding{pattern, choose_capacities(symbols, *values, growing, smallest)};
+  // The most generous first, since it is the last to need another compile.
+  for (const Floors floors :
+       {Floors{kFreeCapacity, kFreeCapacity}, Floors{kFreeCapacity, kSmallestCapacity},
+        Floors{kSmallestCapacity, kSmallestCapacity}, Floors{1, 1}}) {
+    Padding padding{pattern, choose_capacities(sizes, floors)};
     padding.largest = find_largest(trace, symbols, padding.capacities);
-    if (smallest == kFreeCapacity && padding.volume(padding.capacities) > kNegligibleVolume)
+    if (floors.other == kFreeCapacity && padding.volume(padding.capacities) > kNegligibleVolume)
       continue;
     if (padding.cover(trace.numbers())) return padding;
   }

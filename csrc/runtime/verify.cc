@@ -57,10 +57,11 @@ pjrt::Topology describe(const Slice& slice) {
 }  // namespace
 
 const Verifier* Verifier::get() {
-  static const Verifier* const verifier = []() -> const Verifier* {
-    const auto chip = settings::verify();
-    return chip ? new Verifier(*chip) : nullptr;
-  }();
+  static auto& verifiers = *new std::map<std::string, const Verifier*>;
+  const auto chip = settings::verify();
+  if (!chip) return nullptr;
+  const Verifier*& verifier = verifiers[*chip];
+  if (verifier == nullptr) verifier = new Verifier(*chip);
   return verifier;
 }
 

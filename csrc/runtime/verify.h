@@ -8,7 +8,7 @@ namespace tpu::runtime {
 // Compiles programs with the real TPU compiler, for a chip that need not be present.
 class Verifier {
  public:
-  // Null unless TORCH_TPU_VERIFY is set. Loads libtpu on the first call.
+  // Null unless TORCH_TPU_VERIFY is set. Loads libtpu when it first is. Needs the launch lock.
   static const Verifier* get();
   // Throws if `chip` is unknown or libtpu is not installed.
   static void validate(const std::string& chip);

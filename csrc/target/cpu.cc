@@ -55,6 +55,8 @@ Value narrow_update(const Node& node, const Values& operands) {
   return call(CpuKernel::UpdateInPlace, node.dtype, node.shape, operands);
 }
 
+Value barrier(const Value& x) { return make(Op::Barrier, x.dtype(), x.shape(), {x}); }
+
 bool is_fused_freely(Op op) {
   return is_elementwise(op) || op == Op::Reshape || op == Op::Broadcast || op == Op::Bitcast;
 }
@@ -67,33 +69,54 @@ Value use_cpu_kernel(const Node& node, const Values& operands) {
   return node.op == Op::DynamicUpdate ? narrow_update(node, operands) : Value();
 }
 
-Graph limit_recomputation(const Graph& graph) {
+Graph limit_fusion(const Graph& graph) {
   // Recomputing a value is worse than storing it once it reads this many others of its size.
   constexpr int64_t kMostSources = 3;
+  // The time to compile a fusion grows faster than its length.
+  constexpr int64_t kLongestChain = 96;
+  // What it takes to compute a node from values that are stored.
+  struct Expression {
+    InlineVector<const Node*, kMostSources> sources;
+    int64_t chain = 0;
+  };
+
   std::unordered_map<const Node*, int> uses;
   for (const Node* node : topological_order(graph)) {
     for (const Value& operand : node->operands) ++uses[operand.node()];
   }
-
-  std::unordered_map<const Node*, InlineVector<const Node*, kMostSources>> sources_of;
+  std::unordered_map<const Node*, Expression> expressions;
   return rewrite(graph, [&](const Node& node, const Values& operands) {
-    auto& sources = sources_of[&node];
+    auto& [sources, chain] = expressions[&node];
     if (!is_fused_freely(node.op)) {
       if (!node.shape.empty() && node.op != Op::Iota) sources = {&node};
       return Value();
     }
     for (const Value& operand : node.operands) {
+      const Expression& inner = expressions[operand.node()];
+      chain = std::max(chain, inner.chain + 1);
       if (operand.numel() != product(node.shape)) continue;
-      for (const Node* source : sources_of[operand.node()]) {
+      for (const Node* source : inner.sources) {
         if (sources.size() < kMostSources && !sources.contains(source)) sources.push_back(source);
       }
     }
     // Random bits read nothing, but are a hundred operations each.
     while (node.op == Op::Threefry && sources.size() < kMostSources) sources.push_back(&node);
-    if (sources.size() < kMostSources || uses[&node] < 2) return Value();
+    const bool recomputed = sources.size() == kMostSources && uses[&node] > 1;
+    if (!recomputed && (chain < kLongestChain || node.op == Op::Broadcast)) return Value();
     sources = {&node};
-    return make(Op::Barrier, node.dtype, node.shape, {with_operands(node, operands)});
+    chain = 0;
+    return barrier(with_operands(node, operands));
   });
+}
+
+Value separate_update(const Node& node, const Values& operands) {
+  if (node.op != Op::DynamicUpdate && node.op != Op::Scatter) return {};
+  Values stored = operands;
+  for (int64_t i = 1; i < stored.size(); ++i) {
+    const Value& fill = stored[i]->op == Op::Broadcast ? stored[i]->operands[0] : stored[i];
+    if (fill->op != Op::Constant) stored[i] = barrier(stored[i]);
+  }
+  return with_operands(node, std::move(stored));
 }
 
 }  // namespace tpu::target

@@ -23,7 +23,12 @@ inline constexpr std::array<std::string_view, 4> kCpuKernelNames = {
 ir::Value use_cpu_kernel(const ir::Node& node, const ir::Values& operands);
 
 // XLA:CPU copies cheap ops into every fusion that uses them. A residual stream is one long cheap
-// sum, so each layer would recompute all before it. This puts barriers where that sets in.
-ir::Graph limit_recomputation(const ir::Graph& graph);
+// sum, so each layer would recompute all before it. This puts barriers where that sets in, and into
+// very long chains.
+ir::Graph limit_fusion(const ir::Graph& graph);
+
+// A rule for ir::rewrite. XLA:CPU fuses the computing of an update into writing it in place, even
+// if it reads the buffer that is being written, and so gives wrong results. Barriers prevent that.
+ir::Value separate_update(const ir::Node& node, const ir::Values& operands);
 
 }  // namespace tpu::target

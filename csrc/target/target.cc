@@ -14,7 +14,7 @@ std::string Target::to_stablehlo(const Graph& graph, const std::vector<int64_t>&
     return node.op == Op::Scatter ? expand_single_scatter(node, operands) : Value();
   });
   if (cpu_kernels) lowered = rewrite(lowered, use_cpu_kernel);
-  if (platform == Platform::Cpu) lowered = limit_recomputation(lowered);
+  if (platform == Platform::Cpu) lowered = rewrite(limit_fusion(lowered), separate_update);
   lowered = rewrite(lowered, [this](const Node& node, const Values& operands) {
     if (node.op == Op::Attention) return expand_attention(node, operands);
     if (node.op == Op::Threefry) return expand_threefry(operands);

@@ -118,6 +118,13 @@ def _lazy_init() -> None:
             warnings.warn(f"{name} is not a setting. Did you mean {nearest}?", stacklevel=2)
 
 
+def __getattr__(name: str) -> bool:
+    # Activation checkpointing saves the device's random state only if it finds this to be true.
+    if name == "_initialized":
+        return is_initialized()
+    raise AttributeError(f"module 'torch.tpu' has no attribute {name!r}")
+
+
 def _is_in_bad_fork() -> bool:
     return _C.in_bad_fork()
 

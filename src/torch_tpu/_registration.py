@@ -35,7 +35,7 @@ def _register() -> None:
     if choice in ("off", "0", "false", "no"):
         return
 
-    from torch_tpu import _C, _device
+    from torch_tpu import _C, _device, _distributed
 
     # PyTorch has room for one accelerator, and a real GPU is a better one than our CPU platform.
     if not choice and torch.cuda.device_count() > 0 and _C.count_tpu_chips() == 0:
@@ -48,6 +48,7 @@ def _register() -> None:
     torch._register_device_module("tpu", _device)
     torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
     torch.set_autocast_dtype("tpu", torch.bfloat16)
+    _distributed.keep_gloo_the_default()
     atexit.register(_C.shut_down)
 
 

@@ -23,12 +23,18 @@ _LIBRARIES = (*_OURS, sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"
 _compiles_at: collections.Counter[str] = collections.Counter()
 
 
+def _lines(frame: FrameType | None) -> list[tuple[str, int]]:
+    return [(each.f_code.co_filename, line) for each, line in traceback.walk_stack(frame)]
+
+
 def _place() -> str:
     """The innermost line of the user's code, and the library line under it if there is one."""
-    # A backward pass ends on a thread of the autograd engine, where no Python code called us.
-    main = sys._current_frames().get(threading.main_thread().ident or 0)
-    start: FrameType | None = sys._getframe(1).f_back or main
-    lines = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(start)]
+    # No frame may be kept in a variable here. The cycle would keep the caller's tensors alive
+    # until the next garbage collection, and so change the next program.
+    lines = _lines(sys._getframe())
+    if all(file == __file__ for file, _ in lines):
+        # A backward pass ends on a thread of the autograd engine, with no Python code above it.
+        lines = _lines(sys._current_frames().get(threading.main_thread().ident or 0))
     library = next((f"{file}:{line}" for file, line in lines if not file.startswith(_OURS)), "?")
     user = next((f"{file}:{line}" for file, line in lines if not file.startswith(_LIBRARIES)), "")
     return library if user in ("", library) else f"{user} (through {library})"

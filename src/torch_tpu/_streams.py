@@ -17,13 +17,20 @@ class Stream(torch.Stream):
         return super().__new__(cls, place, priority=priority)  # type: ignore[call-arg]
 
 
-class Event(torch.Event):
-    def __new__(
+class _EventType(type):
+    def __instancecheck__(cls, instance: object) -> bool:
+        return isinstance(instance, torch.Event) and instance.device.type == "tpu"
+
+
+class Event(metaclass=_EventType):
+    """Makes a plain `torch.Event`, whose methods refuse instances of a subclass."""
+
+    def __new__(  # type: ignore[misc]
         cls, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False
-    ) -> Self:
+    ) -> torch.Event:
         if interprocess:
             raise NotImplementedError('events of device "tpu" cannot be shared between processes')
-        return super().__new__(cls, "tpu", enable_timing=enable_timing)  # type: ignore[call-arg]
+        return torch.Event("tpu", enable_timing=enable_timing)
 
 
 def _with_id(stream_id: int, device: Device) -> Stream:

@@ -1,0 +1,40 @@
+"""Tests run with no fallback, an empty cache, and the TPU compiler checking every program."""
+
+import importlib.util
+import os
+
+import pytest
+
+os.environ["TPU_SKIP_MDS_QUERY"] = "1"
+os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+os.environ["TORCH_TPU_FALLBACK"] = "error"
+os.environ["TORCH_TPU_CACHE_DIR"] = "off"
+os.environ.setdefault("TORCH_TPU_PLATFORM", "cpu")
+# libtpu is published for x86-64 only.
+HAS_LIBTPU = importlib.util.find_spec("libtpu") is not None
+if HAS_LIBTPU:
+    os.environ.setdefault("TORCH_TPU_VERIFY", "v6e-1")
+
+import torch  # noqa: E402
+from support import forget_programs  # noqa: E402
+
+
+@pytest.fixture(autouse=True)
+def isolated():
+    torch.manual_seed(1234)
+    forget_programs()
+    yield
+    torch.tpu.synchronize()
+
+
+@pytest.fixture
+def unverified(monkeypatch):
+    """For programs whose ops other tests compile for a TPU, where that would only cost time."""
+    monkeypatch.delenv("TORCH_TPU_VERIFY", raising=False)
+
+
+@pytest.fixture
+def verified(monkeypatch):
+    if not HAS_LIBTPU:
+        pytest.skip("libtpu does not exist for this architecture")
+    monkeypatch.setenv("TORCH_TPU_VERIFY", "v6e-1")

@@ -1,0 +1,97 @@
+import contextlib
+import copy
+import os
+import subprocess
+import sys
+import textwrap
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+EXACT = {"rtol": 0, "atol": 0}
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def metric(name):
+    return torch.tpu.metrics()[name]
+
+
+def programs_built():
+    """Disk hits count too, or a warm cache would hide a recompiling loop."""
+    return metric("compilations") + metric("cache_hits_disk")
+
+
+def assert_settled(counts, after_step):
+    """`counts` holds programs_built() as it stood at the end of each step."""
+    assert counts[-1] == counts[after_step - 1], f"still compiling: {counts}"
+
+
+@contextlib.contextmanager
+def counting():
+    """Gives a dict that, after the block, holds how much each metric grew in it."""
+    torch.tpu.synchronize()
+    before, grown = torch.tpu.metrics(), {}
+    yield grown
+    grown.update({name: value - before[name] for name, value in torch.tpu.metrics().items()})
+    grown["programs"] = grown["compilations"] + grown["cache_hits_disk"]
+
+
+@contextlib.contextmanager
+def padding(mode):
+    """With "poisoned", padding is filled with NaN and extreme integers after every op."""
+    from torch_tpu import _C
+
+    _C.set_padding_mode(["off", "on", "poisoned"].index(mode))
+    try:
+        yield
+        torch.tpu.synchronize()
+    finally:
+        _C.set_padding_mode(1)
+
+
+def forget_programs():
+    """Empties the memory cache, and forgets which sizes have been seen."""
+    from torch_tpu import _C
+
+    _C.forget_programs()
+
+
+def fresh_copy(value, device):
+    if isinstance(value, torch.nn.Module):
+        return copy.deepcopy(value).to(device)
+    return value.to(device, copy=True)
+
+
+def to_host(tree):
+    def read(tensor):
+        assert tensor.device.type == "tpu", "a result left the device"
+        return tensor.detach().cpu()
+
+    return tree_map_only(torch.Tensor, read, tree)
+
+
+def compare(program, *inputs, rtol=1e-4, atol=1e-5, equal_nan=False):
+    """Runs program(device, *inputs) on the CPU and on "tpu", each on its own copies.
+
+    Values, shapes and dtypes must agree. Returns the device's results, on the host.
+    """
+    expected = program("cpu", *(fresh_copy(x, "cpu") for x in inputs))
+    actual = to_host(program("tpu", *(fresh_copy(x, "tpu") for x in inputs)))
+    torch.testing.assert_close(actual, expected, rtol=rtol, atol=atol, equal_nan=equal_nan)
+    return actual
+
+
+def run_python(script, *arguments, check=True, **settings):
+    """Runs a script, or a file, in a new process. A setting of None is removed."""
+    environment = {**os.environ, "TORCH_TPU_VERIFY": None, **settings}
+    source = ["-c", textwrap.dedent(script)] if isinstance(script, str) else [script]
+    child = subprocess.run(
+        [sys.executable, *source, *map(str, arguments)],
+        env={name: str(value) for name, value in environment.items() if value is not None},
+        capture_output=True,
+        text=True,
+        timeout=900,
+        check=False,
+    )
+    assert not check or child.returncode == 0, child.stderr
+    return child

@@ -1,0 +1,66 @@
+"""Small random models of real architectures."""
+
+import torch
+import transformers as hf
+
+VOCABULARY = 211
+
+
+def llama():
+    config = hf.LlamaConfig(
+        vocab_size=VOCABULARY,
+        hidden_size=128,
+        intermediate_size=160,
+        num_hidden_layers=2,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        initializer_range=0.2,
+        pad_token_id=0,
+    )
+    return hf.LlamaForCausalLM(config)
+
+
+def gpt2(dropout=0.0):
+    config = hf.GPT2Config(
+        vocab_size=VOCABULARY,
+        n_embd=64,
+        n_layer=2,
+        n_head=4,
+        resid_pdrop=dropout,
+        embd_pdrop=dropout,
+        attn_pdrop=dropout,
+        bos_token_id=1,
+        eos_token_id=2,
+        pad_token_id=0,
+    )
+    return hf.GPT2LMHeadModel(config)
+
+
+def bert(dropout=0.0):
+    config = hf.BertConfig(
+        vocab_size=VOCABULARY,
+        hidden_size=64,
+        intermediate_size=128,
+        num_hidden_layers=2,
+        num_attention_heads=4,
+        hidden_dropout_prob=dropout,
+        attention_probs_dropout_prob=dropout,
+    )
+    return hf.BertForSequenceClassification(config)
+
+
+def t5():
+    config = hf.T5Config(
+        vocab_size=VOCABULARY,
+        d_model=64,
+        d_kv=16,
+        d_ff=128,
+        num_layers=2,
+        num_heads=4,
+        decoder_start_token_id=0,
+    )
+    return hf.T5ForConditionalGeneration(config)
+
+
+def tokens(*shape):
+    return torch.randint(3, VOCABULARY, shape)
