@@ -73,12 +73,12 @@ def backward(entry, sample, device):
     if not outputs:
         return ()
     generator = torch.Generator().manual_seed(0)
-    grads = [torch.randn(y.shape, dtype=y.dtype, generator=generator).to(y.device) for y in outputs]
+    grads = [torch.randn(y.shape, generator=generator).to(y) for y in outputs]
     leaves = [x for x in tensors(inputs) if x.requires_grad]
     return torch.autograd.grad(outputs, leaves, grads, allow_unused=True)
 
 
-def compare(entry, samples, run, **tolerance):
+def compare(entry, samples, run):
     expected = [run(entry, sample, "cpu") for sample in samples]
     actual = [run(entry, sample, "tpu") for sample in samples]
     for sample, got, wanted in zip(samples, actual, expected, strict=True):
@@ -87,5 +87,29 @@ def compare(entry, samples, run, **tolerance):
             tree_leaves(wanted),
             equal_nan=True,
             msg=lambda problem, sample=sample: f"{problem}\n{sample.summary()}",
-            **tolerance,
         )
+
+
+def compare_errors(entry, samples, run):
+    """Against float64, our largest error may be four times the CPU's, plus four roundings."""
+
+    def widened(x):
+        if isinstance(x, torch.Tensor) and x.is_floating_point():
+            return x.detach().double().requires_grad_(x.requires_grad)
+        return x
+
+    actual = [run(entry, sample, "tpu") for sample in samples]
+    for sample, results in zip(samples, actual, strict=True):
+        on_cpu = tensors(run(entry, sample, "cpu"))
+        in_float64 = tensors(run(entry, sample.transform(widened), "cpu"))
+        for got, wanted, exact in zip(tensors(results), on_cpu, in_float64, strict=True):
+            assert got.dtype == wanted.dtype
+            finite = exact.isfinite() & wanted.isfinite()
+            bound = 0.0
+            if finite.any():
+                rounding = torch.finfo(wanted.dtype).eps * exact[finite].abs().max().clamp(min=1)
+                bound = 4 * ((wanted - exact)[finite].abs().max() + rounding).item()
+            expected = torch.where(finite, exact, wanted)
+            torch.testing.assert_close(
+                got.cpu().double(), expected, rtol=0, atol=bound, equal_nan=True
+            )

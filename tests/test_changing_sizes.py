@@ -92,7 +92,7 @@ def test_a_second_process_compiles_nothing_for_a_new_prompt_length(tmp_path):
         model = tiny_models.llama().eval().to("tpu")
         for length in map(int, sys.argv[1:]):
             ids = tiny_models.tokens(1, length).to("tpu")
-            model.generate(ids, attention_mask=torch.ones_like(ids), min_new_tokens=6, max_new_tokens=6).cpu()
+            model.generate(ids, min_new_tokens=6, max_new_tokens=6).cpu()
         print(torch.tpu.metrics()["compilations"])
     """
     settings = {"TORCH_TPU_CACHE_DIR": tmp_path, "PYTHONPATH": pathlib.Path(__file__).parent}

@@ -60,7 +60,8 @@ def test_plain_stablehlo_generates_the_same_tokens(tmp_path):
         torch.manual_seed(0)
         model, ids = tiny_models.llama().eval(), tiny_models.tokens(1, 5)
         expected = model.generate(ids, max_new_tokens=8)
-        assert torch.equal(model.to("tpu").generate(ids.to("tpu"), max_new_tokens=8).cpu(), expected)
+        actual = model.to("tpu").generate(ids.to("tpu"), max_new_tokens=8)
+        assert torch.equal(actual.cpu(), expected)
     """
     here = pathlib.Path(__file__).parent
     run_python(script, PYTHONPATH=here, TORCH_TPU_CPU_KERNELS=0, TORCH_TPU_DUMP_DIR=tmp_path)

@@ -258,7 +258,7 @@ def test_out_of_range_embedding_index_raises():
 
     table.to("tpu")
     ids = torch.arange(4, device="tpu")
-    with pytest.raises((IndexError, RuntimeError), match="(?i)ind(ex|ices)|range|bound"):
+    with pytest.raises(IndexError, match="aten::embedding: index out of range"):
         table(ids).cpu()
 
 

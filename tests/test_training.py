@@ -1,6 +1,7 @@
 """Llama, GPT-2 and BERT, forward and backward, and optimisers."""
 
 import copy
+import math
 
 import pytest
 import tiny_models
@@ -47,7 +48,7 @@ def test_gpt2_trains_for_50_steps_as_on_the_cpu(read_each_loss, record_property)
     expected, _ = train(model, batches, "cpu", True)
     with counting() as grown:
         losses, counts = train(model, batches, "tpu", read_each_loss)
-    record_property("largest difference", max(abs(a - b) for a, b in zip(losses, expected)))
+    record_property("distance", math.dist(losses, expected))
     assert losses == pytest.approx(expected, abs=1e-3)
     assert losses[-1] < losses[0] / 2
     assert_settled(counts, after_step=3)

@@ -41,11 +41,12 @@ Value floor_divide(V a, V b) {
   return is(a.dtype(), kInteger) ? quotient : where(b == 0, a / b, round(quotient));
 }
 
-Value divide(V a, V b, std::optional<std::string_view> rounding) {
+Value divide(Call& call, V a, V b, std::optional<std::string_view> rounding) {
   if (!rounding) return a / b;
   if (rounding == "floor") return floor_divide(a, b);
   if (is(a.dtype(), kInteger)) return a / checked_divisor(b);
-  const Value quotient = a / b;
+  // The CPU rounds a narrow quotient before it truncates.
+  const Value quotient = widen(convert(a / b, call.dtype()));
   return where(quotient < 0, ceil(quotient), floor(quotient));
 }
 

@@ -215,8 +215,9 @@ const OpFamily kRandom([] {
 
   lower("native_dropout", dropout);
   lower("native_dropout_backward", [](V grad, V kept, double scale) {
-    const Value g = widen(grad);
-    return convert(g * convert(kept, g.dtype()) * like(g, scale), grad.dtype());
+    const DType dtype = is(grad.dtype(), kInexact) ? grad.dtype() : DType::F32;
+    const Value g = convert(grad, wide(dtype));
+    return convert(g * convert(kept, g.dtype()) * like(g, scale), dtype);
   });
 });
 

@@ -18,6 +18,8 @@ def keep_gloo_the_default() -> None:
 
     @functools.wraps(configure)
     def with_gloo(self: Any, backend: Any) -> None:
-        configure(self, "cpu:gloo" if backend == torch.distributed.Backend.UNDEFINED else backend)
+        if backend == torch.distributed.Backend.UNDEFINED:
+            backend = "cpu:gloo"
+        configure(self, backend)
 
     config.__init__ = with_gloo  # type: ignore[method-assign]

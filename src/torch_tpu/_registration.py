@@ -7,6 +7,7 @@ import sys
 import warnings
 
 import torch
+from torch.utils import backend_registration
 
 # Where each platform's PJRT plugin lies in its wheel.
 _PLUGINS = {
@@ -44,9 +45,9 @@ def _register() -> None:
         raise RuntimeError(f'the backend "{taken}" already holds the one slot for such devices')
 
     _C.register_backend(_find_plugins())
-    torch.utils.rename_privateuse1_backend("tpu")
+    backend_registration.rename_privateuse1_backend("tpu")
     torch._register_device_module("tpu", _device)
-    torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
+    backend_registration.generate_methods_for_privateuse1_backend(for_storage=True)
     torch.set_autocast_dtype("tpu", torch.bfloat16)
     _distributed.keep_gloo_the_default()
     atexit.register(_C.shut_down)

@@ -14,7 +14,7 @@ class Stream(torch.Stream):
         if identity:
             return super().__new__(cls, **identity)
         place = torch.device("tpu", device_index(device))
-        return super().__new__(cls, place, priority=priority)  # type: ignore[call-arg]
+        return super().__new__(cls, place, priority=priority)
 
 
 class _EventType(type):
