@@ -65,8 +65,8 @@ struct Kernel {
     const float* x = p.rows + row * p.depth;
     const Element* w = static_cast<const Element*>(p.matrix) + column * p.depth;
     const int64_t whole = p.depth / kStep * kStep;
-    Floats sums[kRows][kColumns] =
-        {};  // NOLINT(modernize-avoid-c-arrays): std::array drops the attribute.
+    // NOLINTNEXTLINE(modernize-avoid-c-arrays): std::array drops the attribute.
+    Floats sums[kRows][kColumns] = {};
     const Element* ahead = w + kColumns * p.depth + kPrefetchBytes / sizeof(Element);
     for (int64_t k = 0; k < whole; k += kStep, ahead += kColumns * kStep) {
 #pragma GCC unroll 4
@@ -187,10 +187,11 @@ void multiply_with(Product p, void (*run)(const Product&, int64_t, int64_t)) {
     }
     p.rows = reordered.data();
   }
-  // Tasks are short enough to balance. Across rows of the matrix they must be wide to stream.
-  constexpr int64_t kTaskElements = 1 << 16;
+  // Each thread gets equally many tasks, which are long enough for memory to stream.
+  constexpr int64_t kTaskElements = 1 << 19, kTaskColumns = 2048;
+  const int64_t share = (p.columns + thread_count() - 1) / thread_count();
   const int64_t wanted =
-      p.transposed ? kTaskElements / p.depth : std::min<int64_t>(p.columns / thread_count(), 2048);
+      share / (1 + (p.transposed ? share * p.depth / kTaskElements : share / kTaskColumns));
   const int64_t width = std::max<int64_t>((wanted + 31) / 32, 1) * 32;
   parallel_for((p.columns + width - 1) / width, [&](int64_t task) {
     run(p, task * width, std::min((task + 1) * width, p.columns));

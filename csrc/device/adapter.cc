@@ -14,6 +14,7 @@ using Form = Call::Form;
 
 Form form_of(const c10::FunctionSchema& schema) {
   if (std::ranges::any_of(schema.arguments(), &c10::Argument::is_out)) return Form::Out;
+  if (schema.arguments().empty()) return Form::Functional;
   const c10::AliasInfo* alias = schema.arguments()[0].alias_info();
   return alias != nullptr && alias->isWrite() ? Form::InPlace : Form::Functional;
 }

@@ -91,6 +91,17 @@ void Call::plan_output(size_t index, c10::IntArrayRef sizes, c10::IntArrayRef st
     given.as_strided_(sizes, strides);
 }
 
+void Call::plan_output(size_t index, c10::IntArrayRef sizes, c10::MemoryFormat format,
+                       c10::ScalarType type) {
+  std::vector<int64_t> strides;
+  if (format == c10::MemoryFormat::ChannelsLast && sizes.size() == 4) {
+    strides = c10::get_channels_last_strides_2d(sizes);
+  } else if (format == c10::MemoryFormat::ChannelsLast3d && sizes.size() == 5) {
+    strides = c10::get_channels_last_strides_3d(sizes);
+  }
+  plan_output(index, sizes, strides, type);
+}
+
 void Call::plan_output_like(const at::Tensor& model) {
   const at::Tensor dense = model.is_non_overlapping_and_dense() ? model : at::empty_like(model);
   plan_output(0, dense.sizes(), dense.strides(), dense.scalar_type());
@@ -126,6 +137,14 @@ void Call::finish(const ir::Values& values) {
     // So that lowerings need not care for keepdim, or for tensors of rank 0.
     if (value.numel() == output(i).numel()) value = reshape(value, to_dims(output(i).sizes()));
     write(output(i), value);
+  }
+}
+
+void Call::finish(const at::Tensor& result) {
+  if (form_ == Form::Functional && !outputs_[0].planned) {
+    outputs_[0].fresh = result;
+  } else {
+    finish(ir::Values{read(result)});
   }
 }
 

@@ -31,6 +31,8 @@ class Call {
   // contiguous ones.
   void plan_output(size_t index, c10::IntArrayRef sizes, c10::IntArrayRef strides,
                    c10::ScalarType type);
+  void plan_output(size_t index, c10::IntArrayRef sizes, c10::MemoryFormat format,
+                   c10::ScalarType type);
   // Plans the first output with the sizes, dtype and order in memory of `model`.
   void plan_output_like(const at::Tensor& model);
   bool outputs_are_empty() const;
@@ -43,6 +45,8 @@ class Call {
   // Writes a value to each output, planning it from the value if need be. A null value leaves
   // its output undefined.
   void finish(const ir::Values& values);
+  // For ops that are composed of others.
+  void finish(const at::Tensor& result);
   // For ops that return something besides fresh values.
   using Returns = c10::SmallVector<c10::IValue, 3>;
   void finish(Returns returns) { returns_ = std::move(returns); }

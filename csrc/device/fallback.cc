@@ -64,27 +64,10 @@ void run_on_host(const c10::OperatorHandle& op, c10::Stack* stack) {
   }
 }
 
-// PyTorch sends convolutions of other backends to ops that the CPU itself does not have.
-void convolve_on_host(const c10::OperatorHandle& /*op*/, c10::Stack* stack) {
-  run_on_host(c10::Dispatcher::singleton().findSchemaOrThrow("aten::convolution", ""), stack);
-}
-
-void convolve_backward_on_host(const c10::OperatorHandle& op, c10::Stack* stack) {
-  const auto first = stack->end() - std::ssize(op.schema().arguments());
-  stack->insert(first + 3,
-                std::vector<int64_t>{first->toTensor().size(1)});  // The sizes of the bias.
-  run_on_host(c10::Dispatcher::singleton().findSchemaOrThrow("aten::convolution_backward", ""),
-              stack);
-}
-
 }  // namespace
 
-void register_fallback(torch::Library& aten, torch::Library& all) {
-  using torch::CppFunction;
-  all.fallback(CppFunction::makeFromBoxedFunction<run_on_host>());
-  aten.impl("convolution_overrideable", CppFunction::makeFromBoxedFunction<convolve_on_host>());
-  aten.impl("convolution_backward_overrideable",
-            CppFunction::makeFromBoxedFunction<convolve_backward_on_host>());
+void register_fallback(torch::Library& all) {
+  all.fallback(torch::CppFunction::makeFromBoxedFunction<run_on_host>());
 }
 
 }  // namespace tpu::device

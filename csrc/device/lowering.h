@@ -3,7 +3,7 @@
 //
 // The function may begin with a `Call&`, and may leave out arguments at the end. It takes a tensor
 // as a `Value` (null if optional and missing), or as a `const Tensor&` to read it itself. It
-// returns a `Value`, several `Values`, `Call::Returns` or nothing.
+// returns a `Value`, several `Values`, a `Tensor` made by other ops, `Call::Returns` or nothing.
 #pragma once
 
 #include <ATen/TensorIterator.h>
@@ -37,9 +37,9 @@ decltype(auto) unpack(const Call& call, size_t index) {
   } else if constexpr (std::same_as<T, at::OptionalScalarRef>) {
     struct HeldScalar {
       std::optional<c10::Scalar> number;
-      operator T() const {
+      operator T() const {  // NOLINT(google-explicit-constructor)
         return number ? T(*number) : T();
-      }  // NOLINT(google-explicit-constructor)
+      }
     };
     return HeldScalar{argument.toOptional<c10::Scalar>()};
   } else if constexpr (std::same_as<T, c10::IntArrayRef> ||
@@ -47,6 +47,8 @@ decltype(auto) unpack(const Call& call, size_t index) {
     return argument.isNone() ? Held<T>() : Held<T>{argument.toDimVector()};
   } else if constexpr (std::same_as<T, at::ITensorListRef> || std::same_as<T, at::TensorList>) {
     return argument.toTensorVector();
+  } else if constexpr (std::same_as<T, c10::IValue>) {
+    return argument;
   } else {
     return argument.to<T>();
   }
@@ -98,7 +100,12 @@ class Planner final : public Meta {
   }
   void set_output_raw_strided(int64_t index, c10::IntArrayRef sizes, c10::IntArrayRef strides,
                               c10::TensorOptions options) override {
-    call_.plan_output(index, sizes, strides, options.dtype().toScalarType());
+    const c10::ScalarType type = options.dtype().toScalarType();
+    if (const auto format = options.memory_format_opt(); format && strides.empty()) {
+      call_.plan_output(index, sizes, *format, type);
+    } else {
+      call_.plan_output(index, sizes, strides, type);
+    }
     if constexpr (std::derived_from<Meta, at::TensorIteratorBase>) {
       Meta::set_output_raw_strided(index, sizes, strides, options);
     }

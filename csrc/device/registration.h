@@ -15,7 +15,9 @@ void register_hooks();
 void register_tensor_ops(torch::Library& aten);
 void register_copy_ops(torch::Library& aten);
 void register_lowerings(torch::Library& aten);
-void register_fallback(torch::Library& aten, torch::Library& all);
+void register_fallback(torch::Library& all);
+void register_sparse(torch::Library& aten, torch::Library& all);
+void register_refusal(torch::Library& all);
 void register_autocast(torch::Library& aten, torch::Library& all);
 
 }  // namespace tpu::device

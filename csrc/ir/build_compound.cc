@@ -37,9 +37,19 @@ enum AttentionAttribute : uint8_t { kResult, kCausal, kPrecision, kHasBias, kHas
 
 Value identity_of(Op combiner, DType dtype) {
   require_kind(dtype, info(combiner).accepts);
-  if (combiner == Op::Max) return lowest(dtype);
+  if (combiner == Op::Max || combiner == Op::LogAddExp) return lowest(dtype);
   if (combiner == Op::Min) return highest(dtype);
   return constant(combiner == Op::Mul ? 1 : 0, dtype);
+}
+
+Value combine(Op combiner, const Value& a, const Value& b) {
+  if (combiner == Op::Select) return b;
+  if (combiner != Op::LogAddExp) return binary(combiner, a, b);
+  const Value ordered = real_part(a) < real_part(b);
+  const Value high = where(ordered, b, a), low = where(ordered, a, b);
+  const Value both_infinite = (real_part(a) == real_part(b)) & isinf(real_part(a));
+  return where(both_infinite | (real_part(low) == lowest(real_dtype(a.dtype()))), high,
+               high + log1p(exp(low - high)));
 }
 
 Value reduce(Op combiner, const Value& x, const Dims& axes) {
@@ -125,6 +135,21 @@ Value scatter(Op combiner, const Value& x, const Dims& axes, const Values& indic
   Dims attributes = axes;
   attributes.insert(0, static_cast<int64_t>(combiner));
   return make(Op::Scatter, x.dtype(), x.shape(), std::move(operands), std::move(attributes));
+}
+
+Value fft(const Value& x, Transform transform, int64_t length) {
+  require_kind(x.dtype(), transform == Transform::RealForward ? kFloat : kComplex);
+  const int64_t half = length / 2 + 1;
+  TPU_REQUIRE(x.rank() > 0 && length > 0 && width(x.dtype()) >= 4 &&
+                  x.size(-1) == (transform == Transform::RealInverse ? half : length),
+              "cannot take a Fourier transform of length ", length, " of ", info(x.dtype()).name,
+              x.shape());
+  Dims shape = x.shape();
+  shape.back() = transform == Transform::RealForward ? half : length;
+  const DType dtype =
+      transform == Transform::RealInverse ? real_dtype(x.dtype()) : complex_dtype(x.dtype());
+  if (x.numel() == 0) return zeros(shape, dtype);
+  return make(Op::Fft, dtype, std::move(shape), {x}, {static_cast<int64_t>(transform)});
 }
 
 Value Attention::build(Result result) const {

@@ -107,7 +107,7 @@ Value binary(Op op, const Value& a, const Value& b) {
   DType dtype = is_comparison(op) ? DType::Bool : a.dtype();
   if (op == Op::Complex) {
     TPU_REQUIRE(width(dtype) >= 4, "no complex dtype has parts of ", info(dtype).name);
-    dtype = dtype == DType::F32 ? DType::C64 : DType::C128;
+    dtype = complex_dtype(dtype);
   }
   return elementwise(a.dtype() == DType::Bool ? logical(op) : op, dtype, {a, b});
 }

@@ -168,6 +168,16 @@ Value resize(const Value& x, const Dims& shape) {
   return result;
 }
 
+Value extend(const Value& x, int64_t axis, int64_t low, int64_t high, const Value& fill) {
+  const auto margin = [&](int64_t size) {
+    Dims shape = x.shape();
+    shape[axis] = std::max<int64_t>(size, 0);
+    return broadcast_to(fill, shape);
+  };
+  return narrow(concat({margin(low), x, margin(high)}, axis), axis, std::max<int64_t>(-low, 0),
+                low + x.size(axis) + high);
+}
+
 Value reverse(const Value& x, const Dims& axes) {
   return axes.empty() ? x : make(Op::Reverse, x.dtype(), x.shape(), {x}, axes);
 }

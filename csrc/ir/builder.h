@@ -1,6 +1,8 @@
 // The functions that build graphs. Each checks its operands and infers its result at once.
 #pragma once
 
+#include <functional>
+
 #include "ir/node.h"
 
 namespace tpu::ir {
@@ -61,12 +63,15 @@ Value dynamic_update(const Value& x, const Value& part, const Values& start);
 Value concat(const Values& parts, int64_t axis);
 // Cuts or extends each axis at its end, with zeros.
 Value resize(const Value& x, const Dims& shape);
+// Adds `low` and `high` copies of `fill` at the ends of an axis. A negative number cuts.
+Value extend(const Value& x, int64_t axis, int64_t low, int64_t high, const Value& fill);
 // Attributes: the axes.
 Value reverse(const Value& x, const Dims& axes);
 
-// Ops across elements. A combiner is Add, Mul, Max or Min.
+// Ops across elements. A combiner is Add, Mul, Max, Min, Xor or LogAddExp.
 
 Value identity_of(Op combiner, DType dtype);
+Value combine(Op combiner, const Value& a, const Value& b);
 // Attributes: the combiner, then the axes, which are dropped.
 Value reduce(Op combiner, const Value& x, const Dims& axes);
 // Inclusive. Attributes: the combiner and the axis.
@@ -98,6 +103,42 @@ Dims gathered_shape(const Dims& shape, const Dims& axes, const Dims& index_shape
 Value scatter(Op combiner, const Value& x, const Dims& axes, const Values& indices,
               const Value& updates);
 
+// How a window slides along one axis. `low` and `high` pad its ends, and may be negative.
+struct Slide {
+  int64_t size = 1, stride = 1, dilation = 1, low = 0, high = 0;
+  int64_t input_dilation = 1;
+
+  int64_t span() const { return (size - 1) * dilation + 1; }
+  int64_t positions(int64_t length) const;
+};
+// One for each of the trailing axes. A node lists them last among its attributes.
+using Slides = InlineVector<Slide, 3>;
+Slides slides_of(const Node& node);
+
+// `x` is [batch, channels, ...], and `kernel` [outputs, channels of a group, ...]. The result has
+// the wide dtype. Attributes: the precision, then the groups of channels and of the batch.
+Value convolve(const Value& x, const Value& kernel, const Slides& slides, Precision precision,
+               int64_t channel_groups, int64_t batch_groups = 1);
+// Attribute: the combiner.
+Value pool(Op combiner, const Value& x, const Slides& slides);
+// The label of the first greatest element of each window, or of its last NaN.
+Value arg_pool(const Value& x, const Value& labels, const Slides& slides);
+
+// Along the last axis. Inverse transforms divide by the length. Attribute: the transform.
+enum class Transform : uint8_t { Forward, Inverse, RealForward, RealInverse };
+Value fft(const Value& x, Transform transform, int64_t length);
+
+// A loop's body is part of the same graph: it is the nodes that depend on its Carried leaves,
+// whose first attribute is the depth of nesting. It cannot hold a `check`.
+// Operands of a Loop: the first state, the Carried leaves, the next state, and the condition.
+Values while_loop(const Values& initial, const std::function<Value(const Values&)>& condition,
+                  const std::function<Values(const Values&)>& body);
+// The body also gets the number of its turn, in the dtype of `turns`.
+Values for_loop(const Value& turns, const Values& initial,
+                const std::function<Values(const Value&, const Values&)>& body);
+Values for_loop(int64_t turns, const Values& initial,
+                const std::function<Values(const Value&, const Values&)>& body);
+
 // Scaled dot-product attention over [batch, heads, length, features], with grouped queries.
 // It stays one node so that each target can choose how to compute it.
 struct Attention {
@@ -118,7 +159,14 @@ struct Attention {
   static Result result_of(const Node& node);
 };
 
-enum class Violation : uint8_t { IndexOutOfRange, DivisionByZero, BadProbabilities, BadDeviation };
+enum class Violation : uint8_t {
+  IndexOutOfRange,
+  DivisionByZero,
+  BadProbabilities,
+  BadDeviation,
+  BadValue,
+  FailedAssertion
+};
 // Is `x`; but if any of `violated` is true, reading whatever depends on it raises.
 // Operands: `x` and a flag of rank 0. Attribute: the violation.
 Value check(const Value& x, const Value& violated, Violation violation);

@@ -72,7 +72,7 @@ Graph close(const Trace& trace, const Padding* padding, bool poison) {
     } else if (node->op != Op::Scalar) {
       result = pad(*node, operands, symbols, axes);
     }
-    if (poison) result = axes.mask(result, shape, poison_for(*node));
+    if (poison && node->op != Op::Carried) result = axes.mask(result, shape, poison_for(*node));
   }
 
   if (words > 0) graph.parameters.push_back(pack);

@@ -71,4 +71,8 @@ constexpr DType real_dtype(DType dtype) {
   return dtype == DType::C64 ? DType::F32 : DType::F64;
 }
 
+constexpr DType complex_dtype(DType dtype) {
+  return real_dtype(dtype) == DType::F64 ? DType::C128 : DType::C64;
+}
+
 }  // namespace tpu::ir

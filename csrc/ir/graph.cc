@@ -5,18 +5,22 @@
 
 namespace tpu::ir {
 
-std::vector<const Node*> topological_order(const Graph& graph) {
+std::vector<const Node*> topological_order(const Graph& graph,
+                                           const std::function<bool(const Node*)>& known) {
   std::vector<const Node*> order;
   std::unordered_set<const Node*> seen;
   std::vector<std::pair<const Node*, int64_t>> path;
+  const auto is_new = [&](const Node* node) {
+    return seen.insert(node).second && !(known && known(node));
+  };
   for (const Value& result : graph.results) {
-    if (seen.insert(result.node()).second) path.emplace_back(result.node(), 0);
+    if (is_new(result.node())) path.emplace_back(result.node(), 0);
     while (!path.empty()) {
       auto& [node, next] = path.back();
       if (next == node->operands.size()) {
         order.push_back(node);
         path.pop_back();
-      } else if (const Node* operand = node->operands[next++].node(); seen.insert(operand).second) {
+      } else if (const Node* operand = node->operands[next++].node(); is_new(operand)) {
         path.emplace_back(operand, 0);
       }
     }

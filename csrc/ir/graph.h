@@ -13,8 +13,9 @@ struct Graph {
   std::vector<Value> results;
 };
 
-// The nodes that the results need, operands first.
-std::vector<const Node*> topological_order(const Graph& graph);
+// The nodes that the results need, operands first, leaving out what lies behind `known` ones.
+std::vector<const Node*> topological_order(const Graph& graph,
+                                           const std::function<bool(const Node*)>& known = {});
 
 // `node` with other operands of the same types.
 Value with_operands(const Node& node, Values operands);

@@ -26,7 +26,11 @@ TPU_UNARY(sin, Sin)
 TPU_UNARY(cos, Cos)
 TPU_UNARY(tan, Tan)
 TPU_UNARY(tanh, Tanh)
+TPU_UNARY(sinh, Sinh)
+TPU_UNARY(cosh, Cosh)
+TPU_UNARY(lgamma, Lgamma)
 TPU_UNARY(erf, Erf)
+TPU_UNARY(erfc, Erfc)
 TPU_UNARY(erfinv, ErfInv)
 TPU_UNARY(floor, Floor)
 TPU_UNARY(ceil, Ceil)
@@ -71,12 +75,33 @@ inline Value conj(const Value& x) {
   return is(x.dtype(), kComplex) ? complex(real(x), -imag(x)) : x;
 }
 inline Value isnan(const Value& x) { return x != x; }  // NOLINT(misc-redundant-expression)
+inline Value isinf(const Value& x) { return abs(x) == highest(real_dtype(x.dtype())); }
+inline Value isfinite(const Value& x) { return abs(x) < highest(real_dtype(x.dtype())); }
+inline Value real_part(const Value& x) { return convert(x, real_dtype(x.dtype())); }
+inline Value abs_squared(const Value& x) {
+  return is(x.dtype(), kComplex) ? real(x) * real(x) + imag(x) * imag(x) : x * x;
+}
+inline Value trunc(const Value& x) { return where(x < 0, ceil(x), floor(x)); }
+inline Value clamp(const Value& x, const Value& low, const Value& high) {
+  return minimum(maximum(x, low), high);
+}
+inline Value clamp(const Value& x, double low, double high) {
+  return minimum(maximum(x, low), high);
+}
+// Of a complex number, its direction.
+inline Value sign(const Value& x) {
+  if (x.dtype() == DType::Bool) return x;
+  if (!is(x.dtype(), kComplex)) return convert(x > 0, x.dtype()) - convert(x < 0, x.dtype());
+  return where(x == 0, x, complex(real(x) / abs(x), imag(x) / abs(x)));
+}
 inline Value sigmoid(const Value& x) { return 1 / (1 + exp(-x)); }
 
 inline Value sum(const Value& x, const Dims& axes) { return reduce(Op::Add, x, axes); }
 inline Value amax(const Value& x, const Dims& axes) { return reduce(Op::Max, x, axes); }
 inline Value amin(const Value& x, const Dims& axes) { return reduce(Op::Min, x, axes); }
 inline Value sum(const Value& x) { return sum(x, all_axes(x.rank())); }
+inline Value amax(const Value& x) { return amax(x, all_axes(x.rank())); }
+inline Value amin(const Value& x) { return amin(x, all_axes(x.rank())); }
 
 // The number of elements along `axes`. It is a run-time scalar, as sizes may change.
 inline Value count(const Value& x, const Dims& axes) {

@@ -5,6 +5,44 @@ namespace {
 
 thread_local const char* origin = "";
 
+// A model step builds thousands of nodes and frees them all at once, which leaves malloc slow for
+// the whole process. So each thread keeps the memory of those that it freed.
+class SpareNodes {
+ public:
+  static void* take() {
+    List& list = list_;
+    if (list.first == nullptr) return ::operator new(sizeof(Node));
+    ++list.room;
+    void* block = std::exchange(list.first, list.first->next);
+    __builtin_prefetch(list.first);
+    return block;
+  }
+
+  static void give(void* block) {
+    List& list = list_;
+    if (list.room == kMostSpare) thread_local const SpareNodes release_when_the_thread_ends;
+    if (list.room == 0) return ::operator delete(block);
+    --list.room;
+    list.first = new (block) Link{list.first};
+  }
+
+  ~SpareNodes() {
+    while (list_.first != nullptr) ::operator delete(take());
+    list_.room = 0;
+  }
+
+ private:
+  static constexpr int kMostSpare = 1 << 15;
+  struct Link {
+    Link* next;
+  };
+  struct List {
+    Link* first;
+    int room;
+  };
+  static inline thread_local constinit List list_{nullptr, kMostSpare};
+};
+
 }  // namespace
 
 Dims all_axes(int64_t count) {
@@ -46,19 +84,20 @@ void Value::destroy(const Node* node) noexcept {
         dead.push_back(released);
       }
     }
-    delete next;
+    std::destroy_at(next);
+    SpareNodes::give(next);
   }
 }
 
 Value make(Op op, DType dtype, Dims shape, Values operands, Dims attributes,
            std::unique_ptr<Resource> resource) {
-  return Value(new Node{.op = op,
-                        .dtype = dtype,
-                        .shape = std::move(shape),
-                        .operands = std::move(operands),
-                        .attributes = std::move(attributes),
-                        .resource = std::move(resource),
-                        .origin = origin});
+  return Value(new (SpareNodes::take()) Node{.op = op,
+                                             .dtype = dtype,
+                                             .shape = std::move(shape),
+                                             .operands = std::move(operands),
+                                             .attributes = std::move(attributes),
+                                             .resource = std::move(resource),
+                                             .origin = origin});
 }
 
 OriginScope::OriginScope(const char* name) : previous_(std::exchange(origin, name)) {}

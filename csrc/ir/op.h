@@ -21,6 +21,16 @@ namespace tpu::ir {
   X(Cos, "stablehlo.cosine", kInexact)                        \
   X(Tan, "stablehlo.tan", kInexact)                           \
   X(Tanh, "stablehlo.tanh", kInexact)                         \
+  X(Sinh, "chlo.sinh", kFloat)                                \
+  X(Cosh, "chlo.cosh", kFloat)                                \
+  X(Asin, "chlo.asin", kInexact)                              \
+  X(Acos, "chlo.acos", kInexact)                              \
+  X(Atan, "chlo.atan", kInexact)                              \
+  X(Asinh, "chlo.asinh", kInexact)                            \
+  X(Acosh, "chlo.acosh", kInexact)                            \
+  X(Atanh, "chlo.atanh", kInexact)                            \
+  X(Lgamma, "chlo.lgamma", kFloat)                            \
+  X(Erfc, "chlo.erfc", kFloat)                                \
   X(Erf, "chlo.erf", kFloat)                                  \
   X(ErfInv, "chlo.erf_inv", kFloat)                           \
   X(Floor, "stablehlo.floor", kFloat)                         \
@@ -75,6 +85,14 @@ namespace tpu::ir {
   X(Matmul, "stablehlo.dot_general", kNumber)                  \
   X(Gather, "stablehlo.gather", kAnyKind)                      \
   X(Scatter, "stablehlo.scatter", kAnyKind)                    \
+  X(Convolve, "stablehlo.convolution", kFloat)                 \
+  X(Pool, "stablehlo.reduce_window", kOrdered)                 \
+  X(ArgPool, "stablehlo.reduce_window", kOrdered)              \
+  X(Fft, "stablehlo.fft", kInexact)                            \
+  X(LogAddExp, "", kInexact)                                   \
+  X(Carried, "", kAnyKind)                                     \
+  X(Loop, "stablehlo.while", kAnyKind)                         \
+  X(LoopResult, "", kAnyKind)                                  \
   X(Attention, "", kFloat)                                     \
   X(Check, "", kAnyKind)                                       \
   X(Barrier, "stablehlo.optimization_barrier", kAnyKind)       \

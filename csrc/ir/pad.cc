@@ -23,7 +23,17 @@ class Padder {
       case Op::Bitcast:
       case Op::Transpose:
       case Op::Broadcast:
+      case Op::Carried:
+      case Op::Loop:
+      case Op::LoopResult:
         return same_op(in_);
+      case Op::Pool:
+      case Op::ArgPool:
+        return along_fixed_axes(slides_of(node_).size());
+      case Op::Fft:
+        return along_fixed_axes(1);
+      case Op::Convolve:
+        return padded_convolution();
       case Op::Iota:
         return convert(axes_.positions(shape_[0]), node_.dtype);
       case Op::Reshape:
@@ -68,6 +78,30 @@ class Padder {
   Value same_op(Values operands) const {
     return make(node_.op, node_.dtype, axes_.capacities(shape_), std::move(operands),
                 node_.attributes);
+  }
+
+  void require_fixed(const Dims& shape, int64_t first) const {
+    if (any_symbol(shape.slice(first, shape.size()))) {
+      throw CannotPad(str(node_.origin, " runs along a size that varies"));
+    }
+  }
+
+  // For an op on the last `count` axes, to which the others are a batch.
+  Value along_fixed_axes(int64_t count) const {
+    require_fixed(shape_of(0), shape_.size() - count);
+    require_fixed(shape_, shape_.size() - count);
+    return same_op(in_);
+  }
+
+  // The batch may vary. In the gradient of a kernel, it is the axis that is contracted.
+  Value padded_convolution() const {
+    require_fixed(shape_, node_.attributes[2] > 1 ? 0 : 1);
+    Values operands;
+    for (const int64_t i : {0, 1}) {
+      require_fixed(shape_of(i), node_.attributes[1] > 1 ? 1 : 2);
+      operands.push_back(axes_.mask(in_[i], shape_of(i), {1}, constant(0, in_[i].dtype())));
+    }
+    return same_op(std::move(operands));
   }
 
   Value padded_reshape() const {

@@ -1,21 +1,33 @@
 // Activations and their derivatives.
+
 #include <ATen/ops/_log_softmax_backward_data_meta.h>
 #include <ATen/ops/_log_softmax_meta.h>
 #include <ATen/ops/_softmax_backward_data_meta.h>
 #include <ATen/ops/_softmax_meta.h>
+#include <ATen/ops/elu_backward_meta.h>
+#include <ATen/ops/elu_meta.h>
 #include <ATen/ops/gelu_backward_meta.h>
 #include <ATen/ops/gelu_meta.h>
+#include <ATen/ops/glu_meta.h>
+#include <ATen/ops/hardshrink_backward_meta.h>
+#include <ATen/ops/hardshrink_meta.h>
+#include <ATen/ops/hardsigmoid_backward_meta.h>
+#include <ATen/ops/hardsigmoid_meta.h>
 #include <ATen/ops/leaky_relu_backward_meta.h>
 #include <ATen/ops/leaky_relu_meta.h>
+#include <ATen/ops/logit_backward_meta.h>
+#include <ATen/ops/mish_meta.h>
 #include <ATen/ops/sigmoid_backward_meta.h>
 #include <ATen/ops/silu_backward_meta.h>
 #include <ATen/ops/silu_meta.h>
 #include <ATen/ops/softplus_backward_meta.h>
 #include <ATen/ops/softplus_meta.h>
+#include <ATen/ops/softshrink_backward_meta.h>
+#include <ATen/ops/softshrink_meta.h>
 #include <ATen/ops/tanh_backward_meta.h>
 #include <ATen/ops/threshold_backward_meta.h>
 #include <ATen/ops/threshold_meta.h>
-
+#include <cmath>
 #include <numbers>
 
 #include "ops/common.h"
@@ -48,9 +60,56 @@ Value gelu_backward(V grad, V x, std::string_view approximate) {
 }
 
 // Gives a lowering along one dimension its operand in the dtype to compute in.
-Value float_operand(V x) {
-  require_kind(x.dtype(), kFloat);
-  return widen(at_least_1d(x));
+Value float_operand(V x) { return floating(at_least_1d(x)); }
+
+Value elu_backward(V grad, V alpha, V scale, V input_scale, bool is_result, V x) {
+  const Value negative = is_result ? x + alpha * scale : alpha * scale * exp(x * input_scale);
+  return grad * where(x <= 0, input_scale * negative, scale);
+}
+
+Value shrink_backward(V grad, V x, V limit) { return where(abs(x) <= limit, 0, grad); }
+
+struct Gated {
+  Value input, gate;
+
+  Gated(V x, int64_t dim) {
+    const int64_t axis = c10::maybe_wrap_dim(dim, x.rank(), /*wrap_scalar=*/false);
+    const int64_t half = x.size(axis) / 2;
+    input = narrow(floating(x), axis, 0, half);
+    gate = narrow(floating(x), axis, half, half);
+  }
+};
+
+Value glu_backward(V grad, V x, int64_t dim) {
+  const auto [input, gate] = Gated(x, dim);
+  const Value s = sigmoid(gate), g = widen(grad);
+  return convert(concat({g * s, (1 - s) * s * input * g}, axis_of(x, dim)), x.dtype());
+}
+
+Value glu_tangent(V /*output*/, V x, V tangent, int64_t dim) {
+  const Gated at(x, dim), along(tangent, dim);
+  const Value s = sigmoid(at.gate);
+  return convert(s * (along.input + at.input * (1 - s) * along.gate), x.dtype());
+}
+
+Value glu_backward_tangent(V /*result*/, V grad, V x, V grad_tangent, V tangent, int64_t dim) {
+  const Gated at(x, dim), along(tangent, dim);
+  const Value s = sigmoid(at.gate), slope = s * (1 - s), g = widen(grad), dg = widen(grad_tangent);
+  const Value of_gate =
+      slope * (dg * at.input + g * (along.input + at.input * (1 - 2 * s) * along.gate));
+  return convert(concat({dg * s + g * slope * along.gate, of_gate}, axis_of(x, dim)), x.dtype());
+}
+
+Value logit(V x, std::optional<double> eps) {
+  if (!eps || *eps < 0) return log(x / (1 - x));
+  const Value low = like(x, *eps), p = where(x < low, low, where(x > 1 - low, 1 - low, x));
+  return log(p / (1 - p));
+}
+
+Value logit_backward(V grad, V x, std::optional<double> eps) {
+  const bool clamped = eps && *eps >= 0;
+  const Value low = like(x, clamped ? *eps : 0);
+  return where((x < low) | (x > 1 - low), clamped ? 0 : NAN, grad / (x * (1 - x)));
 }
 
 Value sum_along(V x, int64_t axis) { return unreduce(sum(x, {axis}), x, {axis}); }
@@ -72,6 +131,46 @@ const OpFamily kActivation([] {
   });
   arithmetic<structured_leaky_relu_backward>(
       "leaky_relu_backward", [](V grad, V x, V slope) { return where(x > 0, grad, grad * slope); });
+  arithmetic<Promoted>("_prelu_kernel", [](V x, V slope) { return where(x > 0, x, x * slope); });
+  lower("_prelu_kernel_backward", [](V grad, V x, V slope) {
+    return Values{where(x > 0, grad, grad * slope), where(x > 0, 0, grad * x)};
+  });
+  arithmetic<structured_elu>("elu", [](V x, V alpha, V scale, V input_scale) {
+    return where(x > 0, x * scale, expm1(x * input_scale) * (alpha * scale));
+  });
+  arithmetic<structured_elu_backward>("elu_backward", elu_backward);
+  pointwise<structured_hardshrink>("hardshrink",
+                                   [](V x, V limit) { return where(abs(x) <= limit, 0, x); });
+  pointwise<structured_hardshrink_backward>("hardshrink_backward", shrink_backward);
+  arithmetic<structured_softshrink>("softshrink",
+                                    [](V x, V limit) { return x - clamp(x, -limit, limit); });
+  arithmetic<structured_softshrink_backward>("softshrink_backward", shrink_backward);
+  pointwise<SameDtype>("hardtanh", [](V x, V low, V high) { return clamp(x, low, high); });
+  arithmetic<Promoted>("hardtanh_backward", [](V grad, V x, V low, V high) {
+    return where((x <= low) | (x >= high), 0, grad);
+  });
+  arithmetic<structured_hardsigmoid>("hardsigmoid",
+                                     [](V x) { return clamp(floating(x) + 3, 0, 6) / 6; });
+  arithmetic<structured_hardsigmoid_backward>(
+      "hardsigmoid_backward", [](V grad, V x) { return where(abs(x) < 3, grad / 6, 0); });
+  arithmetic<SameDtype>("hardswish", [](V x) { return x * clamp(floating(x) + 3, 0, 6) / 6; });
+  arithmetic<Promoted>("hardswish_backward", [](V grad, V x) {
+    return where(x <= -3, 0, where(x < 3, grad * (x / 3 + 0.5), grad));
+  });
+  arithmetic<structured_mish>("mish", [](V x) { return x * tanh(log1p(exp(x))); });
+  arithmetic<Promoted>("mish_backward", [](V grad, V x) {
+    const Value t = tanh(log1p(exp(x)));
+    return grad * (t + x * sigmoid(x) * (1 - t * t));
+  });
+  arithmetic<ToFloat>("logit", logit);
+  arithmetic<structured_logit_backward>("logit_backward", logit_backward);
+  structured<structured_glu>("glu", [](V x, int64_t dim) {
+    const auto [input, gate] = Gated(x, dim);
+    return input * sigmoid(gate);
+  });
+  lower("glu_backward", glu_backward);
+  lower("glu_jvp", glu_tangent);
+  lower("glu_backward_jvp", glu_backward_tangent);
   arithmetic<structured_gelu>("gelu", gelu);
   arithmetic<structured_gelu_backward>("gelu_backward", gelu_backward);
   arithmetic<structured_silu>("silu", [](V x) { return x / (1 + exp(-x)); });

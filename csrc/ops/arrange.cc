@@ -9,16 +9,57 @@
 namespace tpu::ops {
 namespace {
 
-Value arange(Call& call, const Scalar& start, const Scalar& end, const Scalar& step) {
+// A destination that has room for exactly these keeps its shape.
+Value fill_output(Call& call, V values) {
+  const Tensor& out = call.output();
+  call.plan_output(0, out.numel() == values.numel() ? out.sizes().vec() : to_sizes(values.shape()),
+                   {}, out.scalar_type());
+  return values;
+}
+
+Value progression(Call& call, const Scalar& start, const Scalar& step, int64_t size) {
   require_kind(call.dtype(), kInteger | kFloat);
+  const DType dtype = wide(call.dtype());
+  return fill_output(call, to_value(start, dtype) + iota({size}, 0, dtype) * to_value(step, dtype));
+}
+
+Value arange(Call& call, const Scalar& start, const Scalar& end, const Scalar& step) {
   const int64_t size = call.dtype() == DType::S64
                            ? at::native::compute_arange_size<int64_t>(start, end, step)
                            : at::native::compute_arange_size<double>(start, end, step);
-  const Tensor& out = call.output();
-  if (out.numel() != size) call.plan_output(0, {size}, {}, out.scalar_type());
-  const DType dtype = wide(call.dtype());
-  const Value values = to_value(start, dtype) + iota({size}, 0, dtype) * to_value(step, dtype);
-  return reshape(convert(values, call.dtype()), to_dims(out.sizes()));
+  return progression(call, start, step, size);
+}
+
+Value range(Call& call, const Scalar& start, const Scalar& end, const Scalar& step) {
+  at::native::arange_check_bounds(start, end, step);
+  const auto size = static_cast<int64_t>((end.toDouble() - start.toDouble()) / step.toDouble()) + 1;
+  return progression(call, start, step, size);
+}
+
+// Integers are computed in the widest dtype, and truncated.
+Value spaced(const Call& call, const Scalar& start, const Scalar& end, int64_t steps) {
+  TORCH_CHECK(steps >= 0, "number of steps must be non-negative");
+  const DType dtype = is(call.dtype(), kInexact) ? wide(call.dtype()) : DType::F64;
+  return linspace(to_value(start, dtype), to_value(end, dtype), steps);
+}
+
+// The rows and then the columns of a triangle's elements.
+template <bool kUpper>
+Value triangle_indices(int64_t rows, int64_t columns, int64_t offset,
+                       std::optional<c10::ScalarType> type) {
+  TORCH_CHECK(rows >= 0 && columns >= 0, "row and col must be non-negative, got ", rows, " and ",
+              columns);
+  const int64_t shift = std::clamp(offset, -rows - 1, columns) + (kUpper ? 0 : 1);
+  int64_t total = 0;
+  for (int64_t row = 0; row < rows; ++row) total += std::clamp<int64_t>(row + shift, 0, columns);
+  if (kUpper) total = rows * columns - total;
+  const Value row = iota({rows}, 0, index_dtype(rows * columns)), width = size_like(row, columns);
+  const Value edge = clamp(row + size_like(row, shift), constant(0, row.dtype()), width);
+  const Value ends = scan(Op::Add, kUpper ? width - edge : edge, 0),
+              item = iota({1, total}, 1, row.dtype());
+  const Value owner = convert(search_sorted(ends, item, true), row.dtype());
+  const Value column = item + gather((kUpper ? width : edge) - ends, {0}, {owner});
+  return convert(concat({owner, column}, 0), to_dtype(type.value_or(c10::kLong)));
 }
 
 Value eye(Call& call, int64_t rows, int64_t columns) {
@@ -86,12 +127,35 @@ const OpFamily kArrange([] {
   });
   lower("zero_", [](const Tensor& self) { write(self, constant(0, dtype_of(self))); });
   lower("arange.start_out", arange);
+  lower("range.out", range);
+  lower("linspace.out", [](Call& call, const Scalar& start, const Scalar& end, int64_t steps) {
+    const bool whole = is(call.dtype(), kInteger);
+    return fill_output(
+        call, spaced(call, whole ? start.toLong() : start, whole ? end.toLong() : end, steps));
+  });
+  lower("logspace.out",
+        [](Call& call, const Scalar& start, const Scalar& end, int64_t steps, double base) {
+          const Value exponents = spaced(call, start, end, steps);
+          return fill_output(call, pow(like(exponents, base), exponents));
+        });
+  lower("tril_indices", triangle_indices<false>);
+  lower("triu_indices", triangle_indices<true>);
   lower("eye.m_out", eye);
   lower("eye.out", [](Call& call, int64_t size) { return eye(call, size, size); });
 
   structured<structured_cat>("cat", cat);
   lower("repeat", repeat);
   lower("roll", roll);
+  lower("narrow_copy.out", [](const Tensor& self, int64_t dim, int64_t start, int64_t length) {
+    return read(self.narrow(dim, start, length));
+  });
+  lower("channel_shuffle", [](Call& call, const Tensor& self, int64_t groups) {
+    TORCH_CHECK(self.dim() > 2 && groups > 0 && self.size(1) % groups == 0,
+                "channel_shuffle expects more than 2 dimensions, and channels that divide into ",
+                groups, " groups, but got sizes ", self.sizes());
+    call.plan_output(0, self.sizes(), self.suggest_memory_format(), self.scalar_type());
+    return read(self.unflatten(1, {groups, self.size(1) / groups}).transpose(1, 2));
+  });
   lower("flip", [](Call& call, const Tensor& self, IntArrayRef dims) {
     call.plan_output_like(self);
     const Value x = read(self);

@@ -1,4 +1,5 @@
 // Arithmetic on two or three tensors.
+#include <ATen/ScalarOps.h>
 #include <ATen/ops/add_meta.h>
 #include <ATen/ops/addcdiv_meta.h>
 #include <ATen/ops/addcmul_meta.h>
@@ -8,14 +9,24 @@
 #include <ATen/ops/bitwise_or_meta.h>
 #include <ATen/ops/bitwise_right_shift_meta.h>
 #include <ATen/ops/bitwise_xor_meta.h>
+#include <ATen/ops/copysign_meta.h>
 #include <ATen/ops/div_meta.h>
 #include <ATen/ops/fmod_meta.h>
+#include <ATen/ops/gcd_meta.h>
+#include <ATen/ops/hypot_meta.h>
+#include <ATen/ops/lcm_meta.h>
 #include <ATen/ops/lerp_meta.h>
+#include <ATen/ops/logaddexp2_meta.h>
+#include <ATen/ops/logaddexp_meta.h>
 #include <ATen/ops/mul_meta.h>
+#include <ATen/ops/nextafter_meta.h>
 #include <ATen/ops/pow_meta.h>
 #include <ATen/ops/remainder_meta.h>
+#include <ATen/ops/special_xlog1py_meta.h>
 #include <ATen/ops/sub_meta.h>
 #include <ATen/ops/xlogy_meta.h>
+
+#include <numbers>
 
 #include "ops/common.h"
 
@@ -46,8 +57,7 @@ Value divide(Call& call, V a, V b, std::optional<std::string_view> rounding) {
   if (rounding == "floor") return floor_divide(a, b);
   if (is(a.dtype(), kInteger)) return a / checked_divisor(b);
   // The CPU rounds a narrow quotient before it truncates.
-  const Value quotient = widen(convert(a / b, call.dtype()));
-  return where(quotient < 0, ceil(quotient), floor(quotient));
+  return trunc(widen(convert(a / b, call.dtype())));
 }
 
 Value power(V base, V exponent) {
@@ -84,14 +94,56 @@ Value lerp(V start, V end, V weight) {
   return where(abs(weight) < 0.5, start + weight * distance, end - distance * (1 - weight));
 }
 
+Value shift_left(V a, V b) { return a << b; }
+Value shift_right(V a, V b) { return a >> b; }
+
+Value gcd(V a, V b) {
+  require_kind(a.dtype(), kInteger);
+  const Dims shape = broadcast_shapes(a.shape(), b.shape());
+  return while_loop(
+      {broadcast_to(abs(a), shape), broadcast_to(abs(b), shape)},
+      [](const Values& pair) { return amax(pair[1] != 0); },
+      [](const Values& pair) {
+        const Value done = pair[1] == 0;
+        return Values{where(done, pair[0], pair[1]), where(done, 0, pair[0] % pair[1])};
+      })[0];
+}
+
+// Floats of one sign are ordered as their bits are.
+Value next_after(V from, V to) {
+  require_kind(from.dtype(), kFloat);
+  const DType whole = width(from.dtype()) == 8   ? DType::S64
+                      : width(from.dtype()) == 4 ? DType::S32
+                                                 : DType::S16;
+  const Value bits = bitcast(from, whole), goal = bitcast(to, whole);
+  const Value size = bits & highest(whole), goal_size = goal & highest(whole);
+  const Value shrinks = (size > goal_size) | ((bits ^ goal) < 0);
+  Value next = where(size == 0, (goal & lowest(whole)) | 1, where(shrinks, bits - 1, bits + 1));
+  next = where((bits == goal) | ((size | goal_size) == 0), goal, next);
+  return bitcast(where(isnan(from) | isnan(to), highest(whole), next), from.dtype());
+}
+
+Value log_add_exp2(V a, V b) {
+  return where((a == b) & isinf(a), a,
+               maximum(a, b) + log1p(pow(2, -abs(a - b))) / std::numbers::ln2);
+}
+
+Value make_complex(const Call& call, V real, V imag) {
+  TORCH_CHECK(is(real.dtype(), kFloat) && real.dtype() == imag.dtype() &&
+                  complex_dtype(real.dtype()) == call.dtype(),
+              current_origin(), " expected two tensors of the dtype of the parts of ",
+              info(call.dtype()).name, ", but got ", info(real.dtype()).name, " and ",
+              info(imag.dtype()).name);
+  return complex(real, imag);
+}
+
 const OpFamily kBinary([] {
   arithmetic<structured_add_Tensor>(
       "add.Tensor", [](V a, V b, const Scalar& alpha) { return a + scaled(b, alpha); });
   arithmetic<structured_sub_Tensor>(
       "sub.Tensor", [](V a, V b, const Scalar& alpha) { return a - scaled(b, alpha); });
-  lower("rsub.Tensor", [](const Tensor& a, const Tensor& b, const Scalar& alpha) {
-    return Call::Returns{b.sub(a, alpha)};
-  });
+  lower("rsub.Tensor",
+        [](const Tensor& a, const Tensor& b, const Scalar& alpha) { return b.sub(a, alpha); });
   arithmetic<structured_mul_Tensor>("mul.Tensor", [](V a, V b) { return a * b; });
   arithmetic<structured_div_Tensor>("div.Tensor", [](V a, V b) { return a / b; });
   arithmetic<structured_div_Tensor_mode>("div.Tensor_mode", divide);
@@ -101,6 +153,27 @@ const OpFamily kBinary([] {
   arithmetic<structured_atan2>("atan2", [](V a, V b) { return atan2(a, b); });
   arithmetic<structured_xlogy_Tensor>(
       "xlogy.Tensor", [](V x, V y) { return where((x == 0) & ~isnan(y), 0, x * log(y)); });
+
+  arithmetic<structured_special_xlog1py>(
+      "special_xlog1py", [](V x, V y) { return where((x == 0) & ~isnan(y), 0, x * log1p(y)); });
+  lower("remainder.Scalar_Tensor", [](const Scalar& a, const Tensor& b) {
+    return at::native::wrapped_scalar_tensor(a).remainder(b);
+  });
+  arithmetic<structured_hypot>("hypot", [](V a, V b) { return abs(complex(a, b)); });
+  arithmetic<structured_copysign_Tensor>(
+      "copysign.Tensor", [](V a, V b) { return where(ops::signbit(b), -abs(a), abs(a)); });
+  pointwise<structured_nextafter>("nextafter", next_after);
+  arithmetic<structured_logaddexp>("logaddexp",
+                                   [](V a, V b) { return combine(Op::LogAddExp, a, b); });
+  arithmetic<structured_logaddexp2>("logaddexp2", log_add_exp2);
+  pointwise<structured_gcd>("gcd", gcd);
+  pointwise<structured_lcm>("lcm",
+                            [](V a, V b) { return where(a == 0, 0, abs(a / gcd(a, b) * b)); });
+  lower("complex.out", [](Call& call, V real, V imag) { return make_complex(call, real, imag); });
+  lower("polar.out", [](Call& call, V radius, V angle) {
+    const Value direction = make_complex(call, cos(angle), sin(angle));
+    return complex(radius * real(direction), radius * imag(direction));
+  });
 
   arithmetic<structured_pow_Tensor_Tensor>("pow.Tensor_Tensor", power);
   arithmetic<structured_pow_Tensor_Scalar>("pow.Tensor_Scalar", power_of_number);
@@ -118,14 +191,16 @@ const OpFamily kBinary([] {
   pointwise<structured_bitwise_and_Tensor>("bitwise_and.Tensor", [](V a, V b) { return a & b; });
   pointwise<structured_bitwise_or_Tensor>("bitwise_or.Tensor", [](V a, V b) { return a | b; });
   pointwise<structured_bitwise_xor_Tensor>("bitwise_xor.Tensor", [](V a, V b) { return a ^ b; });
-  pointwise<structured_bitwise_left_shift_Tensor>("bitwise_left_shift.Tensor",
-                                                  [](V a, V b) { return a << b; });
-  pointwise<structured_bitwise_right_shift_Tensor>("bitwise_right_shift.Tensor",
-                                                   [](V a, V b) { return a >> b; });
-  pointwise<Promoted>("__lshift__.Tensor", [](V a, V b) { return a << b; });
-  pointwise<Promoted>("__rshift__.Tensor", [](V a, V b) { return a >> b; });
-  pointwise<SameDtype>("__lshift__.Scalar", [](V a, V b) { return a << b; });
-  pointwise<SameDtype>("__rshift__.Scalar", [](V a, V b) { return a >> b; });
+  pointwise<structured_bitwise_left_shift_Tensor>("bitwise_left_shift.Tensor", shift_left);
+  pointwise<structured_bitwise_right_shift_Tensor>("bitwise_right_shift.Tensor", shift_right);
+  pointwise<Promoted>("__lshift__.Tensor", shift_left);
+  pointwise<Promoted>("__rshift__.Tensor", shift_right);
+  pointwise<Promoted>("__ilshift__.Tensor", shift_left);
+  pointwise<Promoted>("__irshift__.Tensor", shift_right);
+  pointwise<SameDtype>("__ilshift__.Scalar", shift_left);
+  pointwise<SameDtype>("__irshift__.Scalar", shift_right);
+  pointwise<SameDtype>("__lshift__.Scalar", shift_left);
+  pointwise<SameDtype>("__rshift__.Scalar", shift_right);
 });
 
 }  // namespace

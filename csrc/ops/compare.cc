@@ -1,19 +1,22 @@
 // Ops that compare elements, or choose between them.
+
 #include <ATen/ops/clamp_max_meta.h>
 #include <ATen/ops/clamp_meta.h>
 #include <ATen/ops/clamp_min_meta.h>
 #include <ATen/ops/eq_meta.h>
+#include <ATen/ops/fmax_meta.h>
+#include <ATen/ops/fmin_meta.h>
 #include <ATen/ops/ge_meta.h>
 #include <ATen/ops/gt_meta.h>
-#include <ATen/ops/isin_meta.h>
+#include <ATen/ops/heaviside_meta.h>
 #include <ATen/ops/le_meta.h>
 #include <ATen/ops/lt_meta.h>
 #include <ATen/ops/maximum_meta.h>
 #include <ATen/ops/minimum_meta.h>
 #include <ATen/ops/ne_meta.h>
 #include <ATen/ops/result_type.h>
-
 #include "ops/common.h"
+#include "runtime/data.h"
 
 namespace tpu::ops {
 namespace {
@@ -27,7 +30,7 @@ Value greater_equal(V a, V b) { return a >= b; }
 Value larger(V a, V b) { return maximum(a, b); }
 Value smaller(V a, V b) { return minimum(a, b); }
 
-Value clamp(V x, V low, V high) {
+Value bound(V x, V low, V high) {
   const Value raised = low ? maximum(x, low) : x;
   return high ? minimum(raised, high) : raised;
 }
@@ -63,11 +66,16 @@ Value masked_fill(V x, V mask, V fill) {
   return where(mask, convert(fill, x.dtype()), x);
 }
 
-Value isin(V elements, V tests, bool invert) {
-  const Dims pairs{elements.numel(), tests.numel()};
-  const Value found =
-      amax(broadcast(flatten(elements), pairs, {0}) == broadcast(flatten(tests), pairs, {1}), {1});
-  return invert ? ~found : found;
+// A check that no result depends on is reported by the next synchronise. It only runs if a tensor
+// holds it, so each thread keeps its latest, which depends on those before.
+void assert_true(Call& call, V condition) {
+  TORCH_CHECK(condition.numel() == 1, "Boolean value of Tensor with ", condition.numel(),
+              " values is ambiguous");
+  thread_local Tensor latest;
+  const bool chained = latest.defined() && latest.device().index() == call.device() &&
+                       !runtime::is_ready(read(latest));
+  const Value token = chained ? read(latest) : constant(0, DType::Bool);
+  latest = to_tensor(check(token, condition == 0, Violation::FailedAssertion), call.device());
 }
 
 const OpFamily kCompare([] {
@@ -86,6 +94,8 @@ const OpFamily kCompare([] {
   lower("equal", [](const Tensor& a, const Tensor& b) {
     return Call::Returns{a.sizes() == b.sizes() && a.eq(b).all().item<bool>()};
   });
+  lower("_assert_async", assert_true);
+  lower("_assert_async.msg", assert_true);
 
   pointwise<Comparison>("logical_and", [](V a, V b) { return (a != 0) & (b != 0); });
   pointwise<Comparison>("logical_or", [](V a, V b) { return (a != 0) | (b != 0); });
@@ -93,8 +103,13 @@ const OpFamily kCompare([] {
 
   pointwise<structured_maximum>("maximum", larger);
   pointwise<structured_minimum>("minimum", smaller);
-  pointwise<structured_clamp>("clamp", clamp);
-  pointwise<structured_clamp_Tensor>("clamp.Tensor", clamp);
+  pointwise<structured_fmax>("fmax", [](V a, V b) { return where((a > b) | isnan(b), a, b); });
+  pointwise<structured_fmin>("fmin", [](V a, V b) { return where((a < b) | isnan(b), a, b); });
+  pointwise<structured_heaviside>("heaviside", [](V x, V at_zero) {
+    return where(x == 0, at_zero, convert(x > 0, x.dtype()));
+  });
+  pointwise<structured_clamp>("clamp", bound);
+  pointwise<structured_clamp_Tensor>("clamp.Tensor", bound);
   pointwise<structured_clamp_min>("clamp_min", larger);
   pointwise<structured_clamp_min_Tensor>("clamp_min.Tensor", larger);
   pointwise<structured_clamp_max>("clamp_max", smaller);
@@ -108,19 +123,6 @@ const OpFamily kCompare([] {
   lower("masked_fill.Scalar", [](V x, V mask, const Scalar& fill) {
     return masked_fill(x, mask, to_checked_value(fill, x.dtype()));
   });
-
-  structured<structured_isin_Tensor_Tensor>(
-      "isin.Tensor_Tensor",
-      [](const Tensor& elements, const Tensor& tests, bool /*unique*/, bool invert) {
-        const DType dtype = to_dtype(at::result_type(elements, tests));
-        return isin(read(elements, dtype), read(tests, dtype), invert);
-      });
-  structured<structured_isin_Tensor_Scalar>(
-      "isin.Tensor_Scalar",
-      [](const Tensor& elements, const Scalar& test, bool /*unique*/, bool invert) {
-        const DType dtype = to_dtype(at::result_type(elements, test));
-        return isin(read(elements, dtype), to_value(test, dtype), invert);
-      });
 });
 
 }  // namespace

@@ -1,22 +1,12 @@
-// Gathers and scatters.
-#include <ATen/ops/gather_meta.h>
-#include <ATen/ops/index_add_meta.h>
-#include <ATen/ops/index_copy_meta.h>
-#include <ATen/ops/nonzero.h>
-#include <ATen/ops/scatter_add_meta.h>
-#include <ATen/ops/scatter_meta.h>
+// Subscripts and masks. Of a size that depends on the data, only the count is read back.
 
+#include <ATen/ops/nonzero.h>
 #include "ops/common.h"
 
 namespace tpu::ops {
 namespace {
 
 using IndexList = c10::List<std::optional<Tensor>>;
-
-void require_index_dtype(V index) {
-  TORCH_CHECK(index.dtype() == DType::S64 || index.dtype() == DType::S32, current_origin(),
-              "(): Expected dtype int32 or int64 for index, but got ", info(index.dtype()).name);
-}
 
 bool is_mask(const Tensor& index) {
   return index.scalar_type() == c10::kBool || index.scalar_type() == c10::kByte;
@@ -84,71 +74,70 @@ Value index_put(const Tensor& self, const IndexList& list, const Tensor& values,
   return scatter(accumulate ? Op::Add : Op::Select, x, subscript.axes, subscript.indices, updates);
 }
 
-// For the ops that take whole slices along one dimension.
-Value slice_indices(V x, int64_t axis, V index, Negative negative = Negative::Invalid) {
-  TORCH_CHECK_INDEX(index.rank() <= 1, current_origin(), "(): Index is supposed to be a vector");
-  require_index_dtype(index);
-  return checked_index(at_least_1d(index), at_least_1d(x).size(axis), negative);
+// The row-major positions of the first `size` elements that are not zero, and then -1.
+Value nonzero_positions(V x, int64_t size) {
+  const Value found = flatten(x) != 0, index = positions(found, 0);
+  const Value slots = scan(Op::Add, convert(found, index.dtype()), 0) - 1;
+  const Value kept = found & (slots < size_like(slots, size));
+  return scatter(Op::Select, broadcast_to(constant(-1, index.dtype()), {size}), {0},
+                 {where(kept, slots, -1)}, index);
 }
 
-Value scatter_slices(Op combiner, V x, int64_t dim, V index, V source,
-                     Negative negative = Negative::Invalid) {
-  const int64_t axis = axis_of(x, dim);
-  const Value result =
-      scatter(combiner, at_least_1d(x), {axis}, {slice_indices(x, axis, index, negative)}, source);
-  return reshape(result, x.shape());
-}
-
-Values element_indices(V x, int64_t dim, V index) {
-  const int64_t axis = axis_of(x, dim);
-  return coordinates_along(x, axis,
-                           checked_index(at_least_1d(index), x.size(axis), Negative::Invalid));
-}
-
-// `source` may be larger than `index`, or a single number.
-Value scatter_elements(Op combiner, V self, int64_t dim, V index, V source) {
-  if (index.numel() == 0) return self;
-  const Value x = at_least_1d(self);
-  const Value updates =
-      source.rank() == 0 ? source : slice(source, Dims(x.rank(), 0), at_least_1d(index).shape());
-  return scatter(combiner, x, all_axes(x.rank()), element_indices(x, dim, index), updates);
-}
-
-Value embedding_backward(V grad, V indices, int64_t rows, int64_t padding_row, bool by_frequency) {
-  const Value index = convert(indices, index_dtype(rows));
-  const Value row = where(index == integer_scalar(padding_row, index.dtype()), -1, index);
-  const DType dtype = wide(grad.dtype());
-  Value total = scatter(Op::Add, zeros({rows, grad.size(-1)}, dtype), {0}, {row}, widen(grad));
-  if (by_frequency) {
-    const Value uses = scatter(Op::Add, zeros({rows}, dtype), {0}, {row}, constant(1, dtype));
-    total = total / unreduce(maximum(uses, 1), total, {1});
-  }
-  return convert(total, grad.dtype());
-}
-
-// Packs the positions into a buffer with room for all, and reads back only their count.
-Value nonzero(Call& call, const Tensor& self) {
-  const DType dtype = index_dtype(self.numel());
-  const auto [positions, total] = [&] {
-    const Value found = flatten(read(self)) != 0;
-    const Value ones = convert(found, dtype);
-    const Value slots = where(found, scan(Op::Add, ones, 0) - 1, -1);
-    const Value packed = scatter(Op::Select, zeros(found.shape(), dtype), {0}, {slots},
-                                 iota(found.shape(), 0, dtype));
-    return std::pair(to_tensor(packed, call.device()), to_tensor(sum(ones), call.device()));
-  }();
-  const auto found = total.item<int64_t>();
-  if (found == 0 || self.dim() == 0) return zeros({found, self.dim()}, DType::S64);
-
-  Value rest = unsqueeze(narrow(read(positions), 0, 0, found), 1);
+// [positions, rank].
+Value to_coordinates(V flat, IntArrayRef sizes) {
+  if (sizes.empty() || flat.numel() == 0)
+    return zeros({flat.numel(), std::ssize(sizes)}, DType::S64);
+  Value rest = unsqueeze(flat, 1);
   Values coordinates;
-  for (int64_t axis = self.dim() - 1; axis > 0; --axis) {
-    const Value size = integer_scalar(self.size(axis), dtype);
-    coordinates.insert(0, rest % size);
-    rest = rest / size;
+  for (int64_t axis = std::ssize(sizes) - 1; axis > 0; --axis) {
+    coordinates.insert(0, rest % size_like(rest, sizes[axis]));
+    rest = rest / size_like(rest, sizes[axis]);
   }
   coordinates.insert(0, rest);
   return convert(concat(coordinates, 1), DType::S64);
+}
+
+Value nonzero(Call& call, const Tensor& self) {
+  const Tensor flat = to_tensor(nonzero_positions(read(self), self.numel()), call.device());
+  const Tensor total =
+      to_tensor(sum(convert(read(flat) >= 0, index_dtype(self.numel()))), call.device());
+  const auto found = total.item<int64_t>();
+  return to_coordinates(narrow(read(flat), 0, 0, found), self.sizes());
+}
+
+Value nonzero_static(V x, int64_t size, int64_t fill) {
+  TORCH_CHECK(size >= 0, "nonzero_static: 'size' must be an non-negative integer");
+  const Value flat = nonzero_positions(x, size);
+  return where(unsqueeze(flat >= 0, 1), to_coordinates(flat, to_sizes(x.shape())),
+               integer_scalar(fill, DType::S64));
+}
+
+Value masked_scatter(V x, V mask, V source) {
+  TORCH_CHECK(mask.dtype() == DType::Bool,
+              "masked_scatter_ only supports boolean masks, but got mask with dtype ",
+              info(mask.dtype()).name);
+  TORCH_CHECK(x.dtype() == source.dtype(),
+              "masked_scatter: expected self and source to have same dtypes but got ",
+              info(x.dtype()).name, " and ", info(source.dtype()).name);
+  const Value chosen = flatten(broadcast_to(mask, x.shape()));
+  const Value taken = scan(Op::Add, convert(chosen, index_dtype(x.numel())), 0);
+  const Value fitting =
+      check(flatten(source), taken > size_like(taken, source.numel()), Violation::BadValue);
+  return reshape(where(chosen, gather(fitting, {0}, {taken - 1}), flatten(x)), x.shape());
+}
+
+// Each position, as many times as `repeats` says.
+Value repeat_interleave(Call& call, const Tensor& repeats, std::optional<int64_t> given_total) {
+  TORCH_CHECK(repeats.dim() == 1, "repeat_interleave only accept 1D vector as repeat");
+  const Value counts = read(repeats);
+  require_index_dtype(counts);
+  const int64_t total =
+      given_total ? *given_total : read_back(call, where(amax(counts < 0), -1, sum(counts)));
+  TORCH_CHECK(total >= 0, "repeats can not be negative");
+  const Value ends = scan(Op::Add, read(repeats, index_dtype(total)), 0);
+  const Value wrong = amax(read(repeats) < 0) | (sum(read(repeats)) != size_like(counts, total));
+  return check(convert(search_sorted(ends, positions(total), true), counts.dtype()), wrong,
+               Violation::BadValue);
 }
 
 Value masked_select(const Tensor& self, const Tensor& mask) {
@@ -167,45 +156,9 @@ const OpFamily kIndex([] {
   lower("_index_put_impl_", index_put);
   lower("nonzero", nonzero);
   lower("masked_select", masked_select);
-
-  lower("embedding", [](V table, V indices) {
-    TORCH_CHECK(table.rank() == 2, "'weight' must be 2-D");
-    require_index_dtype(indices);
-    return gather(table, {0}, {checked_index(indices, table.size(0), Negative::Invalid)});
-  });
-  lower("embedding_dense_backward", embedding_backward);
-
-  lower("index_select", [](V x, int64_t dim, V index) {
-    const Value selected =
-        gather(at_least_1d(x), {axis_of(x, dim)}, {slice_indices(x, axis_of(x, dim), index)});
-    return x.rank() == 0 ? reshape(selected, {}) : selected;
-  });
-  structured<structured_index_copy>("index_copy", [](V x, int64_t dim, V index, V source) {
-    return scatter_slices(Op::Select, x, dim, index, source);
-  });
-  structured<structured_index_add>(
-      "index_add", [](V x, int64_t dim, V index, V source, const Scalar& alpha) {
-        return scatter_slices(Op::Add, widen(x), dim, index, scaled(widen(source), alpha));
-      });
-  lower("index_fill_.int_Scalar", [](V x, int64_t dim, V index, const Scalar& fill) {
-    return scatter_slices(Op::Select, x, dim, index, to_checked_value(fill, x.dtype()),
-                          Negative::FromEnd);
-  });
-
-  structured<structured_gather>("gather", [](V self, int64_t dim, V index) {
-    const Value x = at_least_1d(self);
-    return gather(x, all_axes(x.rank()), element_indices(x, dim, index));
-  });
-  structured<structured_scatter_src>("scatter.src", [](V x, int64_t dim, V index, V source) {
-    return scatter_elements(Op::Select, x, dim, index, source);
-  });
-  structured<structured_scatter_value>(
-      "scatter.value", [](V x, int64_t dim, V index, const Scalar& fill) {
-        return scatter_elements(Op::Select, x, dim, index, to_checked_value(fill, x.dtype()));
-      });
-  structured<structured_scatter_add>("scatter_add", [](V x, int64_t dim, V index, V source) {
-    return scatter_elements(Op::Add, widen(x), dim, index, widen(source));
-  });
+  lower("nonzero_static", nonzero_static);
+  lower("masked_scatter_", masked_scatter);
+  lower("repeat_interleave.Tensor", repeat_interleave);
 });
 
 }  // namespace

@@ -1,4 +1,4 @@
-// Layer and batch normalisation. Saved statistics are in the wide dtype, as on CUDA.
+// Normalisation. Saved statistics have the dtypes that they have on CUDA.
 #include "ops/common.h"
 
 namespace tpu::ops {
@@ -75,13 +75,16 @@ Dims all_but_channels(V x) {
   return remove_axes(all_axes(x.rank()), {1});
 }
 
-void update_running(at::OptionalTensorRef running, V latest, double momentum) {
-  if (!running) return;
-  write(*running, read(*running, latest.dtype()) * like(latest, 1 - momentum) +
-                      latest * like(latest, momentum));
+void update_running(at::OptionalTensorRef mean, at::OptionalTensorRef variance,
+                    const Statistics& latest, V samples, double momentum) {
+  const auto blend = [&](const Tensor& running, V x) {
+    write(running, read(running, x.dtype()) * like(x, 1 - momentum) + x * like(x, momentum));
+  };
+  if (mean) blend(*mean, latest.mean);
+  if (variance) blend(*variance, latest.variance * samples / (samples - 1));
 }
 
-// Its schema hides that it updates the running statistics, so the fallback would lose them.
+// Its schema hides that it updates the running statistics.
 Values batch_norm(Call& call, const Tensor& input, V weight, V bias,
                   at::OptionalTensorRef running_mean, at::OptionalTensorRef running_variance,
                   bool training, double momentum, double eps) {
@@ -97,8 +100,7 @@ Values batch_norm(Call& call, const Tensor& input, V weight, V bias,
   const Value inverse_deviation = rsqrt(variance + like(x, eps));
   const Value y = affine(standardise(x, axes, centre, inverse_deviation), axes, weight, bias);
   if (!training) return {y, zeros({0}, x.dtype()), zeros({0}, x.dtype())};
-  update_running(running_mean, centre, momentum);
-  update_running(running_variance, variance * count(x, axes) / (count(x, axes) - 1), momentum);
+  update_running(running_mean, running_variance, {centre, variance}, count(x, axes), momentum);
   return {y, centre, inverse_deviation};
 }
 
@@ -120,11 +122,88 @@ Values batch_norm_backward(V output_grad, V input, V weight, V running_mean, V r
           wanted[2] ? convert(sum(grad, axes), parameter_dtype) : Value()};
 }
 
+// [batch, groups, channels of a group, positions], and the axes that statistics are taken over.
+Value grouped(V x, int64_t batch, int64_t channels, int64_t size, int64_t groups) {
+  TORCH_CHECK(groups > 0 && channels % groups == 0,
+              "Expected number of channels in input to be divisible by num_groups, but got ",
+              channels, " and ", groups);
+  return reshape(floating(x), {batch, groups, channels / groups, size});
+}
+
+Value per_group(V parameter, V x) {
+  return parameter ? reshape(parameter, {x.size(1), x.size(2)}) : parameter;
+}
+
+Values group_norm(Call& call, const Tensor& input, V weight, V bias, int64_t batch,
+                  int64_t channels, int64_t size, int64_t groups, double eps) {
+  call.plan_output(0, input.sizes(), input.suggest_memory_format(), input.scalar_type());
+  const Value x = grouped(read(input), batch, channels, size, groups);
+  const auto [centre, variance] = statistics_of(x, {2, 3});
+  const Value inverse_deviation = rsqrt(variance + like(x, eps));
+  const DType saved = weight ? weight.dtype() : dtype_of(input);
+  return {affine(standardise(x, {2, 3}, centre, inverse_deviation), {0, 3}, per_group(weight, x),
+                 per_group(bias, x)),
+          convert(centre, saved), convert(inverse_deviation, saved)};
+}
+
+Values group_norm_backward(V output_grad, V input, V centre, V saved_inverse, V weight,
+                           int64_t batch, int64_t channels, int64_t size, int64_t groups,
+                           std::array<bool, 3> wanted) {
+  const Value x = grouped(input, batch, channels, size, groups),
+              grad = reshape(convert(output_grad, x.dtype()), x.shape());
+  const Value inverse = convert(saved_inverse, x.dtype()),
+              standard = standardise(x, {2, 3}, convert(centre, x.dtype()), inverse);
+  const Value input_grad = standardise_backward(affine(grad, {0, 3}, per_group(weight, x), {}),
+                                                standard, {2, 3}, inverse);
+  return {wanted[0] ? convert(reshape(input_grad, input.shape()), input.dtype()) : Value(),
+          wanted[1] ? convert(flatten(sum(grad * standard, {0, 3})), centre.dtype()) : Value(),
+          wanted[2] ? convert(flatten(sum(grad, {0, 3})), centre.dtype()) : Value()};
+}
+
+Dims all_but(V x, int64_t dim) { return remove_axes(all_axes(x.rank()), {axis_of(x, dim)}); }
+
+Values weight_norm(V direction, V size, int64_t dim) {
+  const Value v = floating(direction),
+              length = reshape(vector_norm(v, 2, all_but(v, dim)), size.shape());
+  return {convert(v * (convert(size, v.dtype()) / length), direction.dtype()), length};
+}
+
+Values weight_norm_backward(V output_grad, V direction, V size, V length, int64_t dim) {
+  const Value unit = widen(direction) / length, grad = widen(output_grad);
+  const Value along = reshape(sum(grad * unit, all_but(unit, dim)), size.shape());
+  return {convert(convert(size, unit.dtype()) / length * (grad - unit * along), direction.dtype()),
+          convert(along, size.dtype())};
+}
+
 const OpFamily kNormalization([] {
+  lower("native_group_norm", group_norm);
+  lower("native_group_norm_backward", group_norm_backward);
+  lower("_weight_norm_interface", weight_norm);
+  lower("_weight_norm_interface_backward", weight_norm_backward);
   lower("native_layer_norm", layer_norm);
   lower("native_layer_norm_backward", layer_norm_backward);
   lower("native_batch_norm", batch_norm);
+  lower("_native_batch_norm_legit", batch_norm);
+  lower("_native_batch_norm_legit.no_stats", [](Call& call, const Tensor& input, V weight, V bias,
+                                                bool training, double momentum, double eps) {
+    return batch_norm(call, input, weight, bias, {}, {}, training, momentum, eps);
+  });
+  lower("_batch_norm_with_update", [](Call& call, const Tensor& input, V weight, V bias,
+                                      at::OptionalTensorRef centre, at::OptionalTensorRef variance,
+                                      double momentum, double eps) {
+    Values results = batch_norm(call, input, weight, bias, centre, variance, true, momentum, eps);
+    results.push_back(zeros({0}, DType::U8));
+    return results;
+  });
+  lower("batch_norm_update_stats", [](V input, at::OptionalTensorRef running_mean,
+                                      at::OptionalTensorRef running_variance, double momentum) {
+    const Value x = floating(input);
+    const Statistics latest = statistics_of(x, all_but_channels(x));
+    update_running(running_mean, running_variance, latest, count(x, all_but_channels(x)), momentum);
+    return Values{latest.mean, latest.variance};
+  });
   lower("native_batch_norm_backward", batch_norm_backward);
+  lower("batch_norm_backward", batch_norm_backward);
 });
 
 }  // namespace

@@ -2,10 +2,12 @@
 #include <ATen/Context.h>
 #include <ATen/SDPBackend.h>
 #include <ATen/native/transformers/attention.h>
+#include <ATen/ops/_addmm_activation_meta.h>
 #include <ATen/ops/addmm_meta.h>
 #include <ATen/ops/addmv_meta.h>
 #include <ATen/ops/baddbmm_meta.h>
 #include <ATen/ops/bmm_meta.h>
+#include <ATen/ops/gelu.h>
 #include <ATen/ops/mm_meta.h>
 
 #include <cmath>
@@ -106,6 +108,17 @@ const OpFamily kProduct([] {
       "addmv", [](V addend, V matrix, V vector, const Scalar& beta, const Scalar& alpha) {
         return add_product(addend, flatten(times(matrix, unsqueeze(vector, 1))), beta, alpha);
       });
+  structured<structured__addmm_activation>(
+      "_addmm_activation", [](const Tensor& addend, const Tensor& a, const Tensor& b,
+                              const Scalar& beta, const Scalar& alpha, bool gelu) {
+        const Tensor y = addend.addmm(a, b, beta, alpha);
+        return gelu ? at::gelu(y) : y.relu();
+      });
+  lower("addbmm", [](V addend, V a, V b, const Scalar& beta, const Scalar& alpha) {
+    TORCH_CHECK(a.rank() == 3 && b.rank() == 3, "batch1 and batch2 must be 3D tensors");
+    const Value total = sum(times(a, b), {0});
+    return convert(add_product(broadcast_to(addend, total.shape()), total, beta, alpha), a.dtype());
+  });
   lower("dot", dot);
   lower("vdot", [](V a, V b) { return dot(conj(a), b); });
 

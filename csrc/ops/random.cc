@@ -1,83 +1,8 @@
-// Random numbers. Each element's bits are a function of the op's key and its own position.
-#include <ATen/MemoryOverlap.h>
-
-#include <bit>
-#include <cmath>
-#include <numbers>
-
-#include "device/generator.h"
-#include "ops/common.h"
+// Uniform and normal numbers, and choices.
+#include "ops/draw.h"
 
 namespace tpu::ops {
 namespace {
-
-using Generator = std::optional<at::Generator>;
-
-class Draw {
- public:
-  Draw(const Call& call, const Generator& generator, const Dims& shape) {
-    const uint64_t key = next_random_key(generator, call.device());
-    key_low_ = integer_scalar(static_cast<uint32_t>(key), DType::U32);
-    key_high_ = integer_scalar(static_cast<int64_t>(key >> 32), DType::U32);
-    // The sizes are run-time scalars, so that padding leaves every position where it was.
-    const DType dtype = product(shape) >> 32 == 0 ? DType::U32 : DType::U64;
-    position_ = shape.empty() ? constant(0, dtype) : iota(shape, 0, dtype);
-    for (int64_t axis = 1; axis < shape.size(); ++axis) {
-      position_ = position_ * integer_scalar(shape[axis], dtype) + iota(shape, axis, dtype);
-    }
-  }
-  Draw(const Call& call, const Generator& generator, const Tensor& destination)
-      : Draw(call, generator, to_dims(destination.sizes())) {
-    at::assert_no_internal_overlap(destination);
-  }
-
-  // Each call gives fresh ones.
-  Value bits() {
-    Value stream = integer_constant(words_++ << 28, DType::U32);
-    if (position_.dtype() == DType::U64) stream = stream | convert(position_ >> 32, DType::U32);
-    return threefry(key_low_, key_high_, convert(position_, DType::U32), stream);
-  }
-  Value long_bits() {
-    const Value high = convert(bits(), DType::U64) << 32;
-    return high | convert(bits(), DType::U64);
-  }
-
-  // In [0, 1), with no more digits than `dtype` keeps, so that rounding cannot reach 1.
-  Value uniform(DType dtype) {
-    if (is(dtype, kComplex)) {
-      const Value first = uniform(real_dtype(dtype));
-      return complex(first, uniform(real_dtype(dtype)));
-    }
-    require_kind(dtype, kFloat);
-    const int digits = digits_of(dtype);
-    const Value whole = digits > 32 ? long_bits() >> (64 - digits) : bits() >> (32 - digits);
-    return convert(whole, wide(dtype)) * std::ldexp(1.0, -digits);
-  }
-
-  // In (0, 1), for distributions with tails.
-  Value open_uniform(DType dtype) {
-    return maximum(uniform(wide(dtype)), std::ldexp(0.5, -digits_of(wide(dtype))));
-  }
-
-  Value normal(DType dtype) {
-    if (!is(dtype, kComplex)) return std::numbers::sqrt2 * erfinv(2 * open_uniform(dtype) - 1);
-    const Value first = normal(real_dtype(dtype));
-    return complex(first, normal(real_dtype(dtype))) / std::numbers::sqrt2;
-  }
-  Value exponential(DType dtype) { return -log(open_uniform(dtype)); }
-  Value bernoulli(V probability) { return uniform(probability.dtype()) < probability; }
-
-  static int digits_of(DType dtype) {
-    if (dtype == DType::F64 || dtype == DType::F32) return dtype == DType::F64 ? 53 : 24;
-    TORCH_CHECK_NOT_IMPLEMENTED(width(dtype) == 2, "random numbers are not implemented for '",
-                                info(dtype).name, "'");
-    return dtype == DType::F16 ? 11 : 8;
-  }
-
- private:
-  Value key_low_, key_high_, position_;
-  int64_t words_ = 0;
-};
 
 void require_probability(double p) {
   TORCH_CHECK(p >= 0 && p <= 1, current_origin(), " expects p to be in [0, 1], but got p=", p);
@@ -152,16 +77,7 @@ Value multinomial(Call& call, V weights, int64_t samples, bool replacement,
   const Value totals = scan(Op::Add, p, axis);
   const Value levels =
       Draw(call, generator, shape).open_uniform(p.dtype()) * unsqueeze(amax(totals, {axis}), axis);
-  // Bisection for the first total that reaches each level.
-  const DType dtype = index_dtype(p.size(axis));
-  Value below = zeros(shape, dtype);
-  for (auto step = std::bit_floor(static_cast<uint64_t>(p.size(axis))); step > 0; step /= 2) {
-    const Value next = below + static_cast<double>(step);
-    const Value probe = minimum(next, integer_scalar(p.size(axis), dtype)) - 1;
-    below = where(gather(totals, all_axes(p.rank()), coordinates_along(p, axis, probe)) < levels,
-                  next, below);
-  }
-  return convert(below, DType::S64);
+  return convert(search_sorted(totals, levels, false), DType::S64);
 }
 
 Values dropout(Call& call, const Tensor& input, double p, std::optional<bool> train) {
@@ -174,6 +90,32 @@ Values dropout(Call& call, const Tensor& input, double p, std::optional<bool> tr
   return {x * convert(kept, x.dtype()) * like(x, p == 1 ? 0 : 1 / (1 - p)), kept};
 }
 
+// Each parameter is a tensor or a number.
+Value normal(Call& call, const c10::IValue& centre, const c10::IValue& deviation,
+             const Generator& generator) {
+  const DType dtype = dtype_of((centre.isTensor() ? centre : deviation).toTensor());
+  const auto value = [&](const c10::IValue& x) {
+    return x.isTensor() ? read(x.toTensor(), wide(dtype)) : scalar(x.toDouble(), wide(dtype));
+  };
+  TORCH_CHECK(deviation.isTensor() ? !deviation.toTensor().is_complex() : deviation.toDouble() >= 0,
+              "normal expects standard deviation to be real and std >= 0.0");
+  const Value mean = value(centre), spread = value(deviation);
+  const Value standard =
+      Draw(call, generator, broadcast_shapes(mean.shape(), spread.shape())).normal(dtype);
+  return convert(
+      mean + standard * check(spread, ~(real_part(spread) >= 0), Violation::BadDeviation), dtype);
+}
+
+Value random_leaky_relu(Call& call, V self, const Tensor& noise, const Scalar& low,
+                        const Scalar& high, bool training, const Generator& generator) {
+  const Value x = floating(self);
+  const Value share =
+      training ? Draw(call, generator, x.shape()).uniform(x.dtype()) : constant(0.5, x.dtype());
+  const Value slope = where(x <= 0, like(x, low) + share * (like(x, high) - like(x, low)), 1);
+  if (training) write(noise, slope);
+  return convert(x * slope, self.dtype());
+}
+
 const OpFamily kRandom([] {
   lower("uniform_", uniform);
   lower("normal_", [](Call& call, const Tensor& self, double centre, double deviation,
@@ -182,14 +124,14 @@ const OpFamily kRandom([] {
     const Value standard = Draw(call, generator, self).normal(dtype_of(self));
     write(self, like(standard, centre) + standard * like(standard, deviation));
   });
-  lower("exponential_",
-        [](Call& call, const Tensor& self, double rate, const Generator& generator) {
-          TORCH_CHECK(rate > 0, "exponential_ expects lambda > 0.0, but found lambda=", rate);
-          require_kind(dtype_of(self), kFloat);
-          const Value standard = Draw(call, generator, self).exponential(dtype_of(self));
-          write(self, standard / like(standard, rate));
-        });
+  lower("normal.Tensor_float", normal);
+  lower("normal.float_Tensor", normal);
+  lower("normal.Tensor_Tensor", normal);
 
+  lower("bernoulli.out", [](Call& call, V p, const Generator& generator) {
+    return convert(Draw(call, generator, p.shape()).bernoulli(checked_probabilities(p)),
+                   call.dtype());
+  });
   lower("bernoulli_.float",
         [](Call& call, const Tensor& self, double p, const Generator& generator) {
           require_probability(p);
@@ -213,6 +155,7 @@ const OpFamily kRandom([] {
   });
   lower("multinomial", multinomial);
 
+  lower("rrelu_with_noise", random_leaky_relu);
   lower("native_dropout", dropout);
   lower("native_dropout_backward", [](V grad, V kept, double scale) {
     const DType dtype = is(grad.dtype(), kInexact) ? grad.dtype() : DType::F32;

@@ -1,4 +1,5 @@
-// Reductions, scans and sorting.
+// Reductions and scans.
+
 #include <ATen/ops/all_meta.h>
 #include <ATen/ops/amax_meta.h>
 #include <ATen/ops/amin_meta.h>
@@ -8,23 +9,21 @@
 #include <ATen/ops/argmin_meta.h>
 #include <ATen/ops/cumprod_meta.h>
 #include <ATen/ops/cumsum_meta.h>
+#include <ATen/ops/hash_tensor_meta.h>
 #include <ATen/ops/linalg_vector_norm_meta.h>
 #include <ATen/ops/max_meta.h>
 #include <ATen/ops/mean_meta.h>
 #include <ATen/ops/min_meta.h>
+#include <ATen/ops/norm_meta.h>
 #include <ATen/ops/prod_meta.h>
-#include <ATen/ops/sort_meta.h>
+#include <ATen/ops/renorm_meta.h>
 #include <ATen/ops/sum_meta.h>
-#include <ATen/ops/topk_meta.h>
-
 #include <cmath>
 
 #include "ops/common.h"
 
 namespace tpu::ops {
 namespace {
-
-using Dimensions = at::OptionalIntArrayRef;
 
 // The operand of a sum or product: in the output's dtype, widened to accumulate.
 Value accumulated(const Call& call, V x) { return widen(convert(x, call.dtype())); }
@@ -62,21 +61,31 @@ void running_extreme(V self, const Tensor& values, const Tensor& indices, int64_
   const Value x = at_least_1d(self);
   const int64_t axis = axis_of(x, dim);
   const Value best = scan(kCombiner, x, axis);
-  const Value positions = iota(x.shape(), axis, index_dtype(x.size(axis)));
+
   write(values, reshape(best, self.shape()));
-  write(indices,
-        reshape(scan(Op::Max, where((x == best) | isnan(x), positions, 0), axis), self.shape()));
+  write(indices, reshape(scan(Op::Max, where((x == best) | isnan(x), positions(x, axis), 0), axis),
+                         self.shape()));
 }
 
-Value vector_norm(Call& call, V self, const Scalar& order, Dimensions dims) {
-  const Value x = abs(is(self.dtype(), kComplex) ? self : accumulated(call, self));
-  const Dims axes = axes_of(x, dims);
-  const double p = order.toDouble();
-  if (p == 0) return sum(convert(x != 0, x.dtype()), axes);
-  if (p == 1) return sum(x, axes);
-  if (p == 2) return sqrt(sum(x * x, axes));
-  if (std::isinf(p)) return p > 0 ? amax(x, axes) : amin(x, axes);
-  return pow(sum(pow(x, like(x, p)), axes), like(x, 1 / p));
+Value norm(Call& call, V x, const std::optional<Scalar>& order, Dimensions dims) {
+  require_kind(call.dtype(), kInexact);
+  const Value operand =
+      is(x.dtype(), kComplex) ? convert(x, complex_dtype(call.dtype())) : accumulated(call, x);
+  return vector_norm(operand, order.value_or(2).toDouble(), axes_of(x, dims));
+}
+
+Value renorm(V self, const Scalar& order, int64_t dim, const Scalar& limit) {
+  const Value x = widen(self);
+  const Dims axes = remove_axes(all_axes(x.rank()), {axis_of(x, dim)});
+  const Value length = vector_norm(x, order.toDouble(), axes), most = like(length, limit);
+  return x * unreduce(convert(where(length > most, most / (length + 1e-7), 1), x.dtype()), x, axes);
+}
+
+Value hash(V x, IntArrayRef dims, bool /*keepdim*/, int64_t mode) {
+  TORCH_CHECK(mode == 0, "Unknown hash_tensor mode: ", mode);
+  const Value bits =
+      is(x.dtype(), kFloat) ? bitcast(convert(x, DType::F64), DType::U64) : convert(x, DType::U64);
+  return reduce(Op::Xor, bits, axes_of(x, dims));
 }
 
 // The variance or its root, and the mean.
@@ -116,7 +125,19 @@ const OpFamily kReduce([] {
   lower("count_nonzero.dim_IntList", [](V x, IntArrayRef dims) {
     return convert(sum(convert(x != 0, index_dtype(x.numel())), axes_of(x, dims)), DType::S64);
   });
-  structured<structured_linalg_vector_norm>("linalg_vector_norm", vector_norm);
+  structured<structured_linalg_vector_norm>("linalg_vector_norm", norm);
+  structured<structured_norm_ScalarOpt_dim>("norm.ScalarOpt_dim", norm);
+  structured<structured_norm_ScalarOpt_dim_dtype>("norm.ScalarOpt_dim_dtype", norm);
+  structured<structured_renorm>("renorm", renorm);
+  structured<structured_hash_tensor>("hash_tensor", hash);
+  structured<structured_sum_dim_IntList>("nansum", [](Call& call, V x, Dimensions dims) {
+    return sum(accumulated(call, where(isnan(x), 0, x)), axes_of(x, dims));
+  });
+  lower("trace", [](const Tensor& self) {
+    TORCH_CHECK(self.dim() == 2, "trace: expected a matrix, but got tensor with dim ", self.dim());
+    return self.diagonal().sum();
+  });
+  lower("_aminmax", [](V x) { return Values{extreme<Op::Min>(x), extreme<Op::Max>(x)}; });
   lower("var.correction", spread<false>);
   lower("std.correction", spread<true>);
   lower("var_mean.correction", moments<false>);
@@ -154,16 +175,9 @@ const OpFamily kReduce([] {
   });
   lower("_cummax_helper", running_extreme<Op::Max>);
   lower("_cummin_helper", running_extreme<Op::Min>);
-
-  structured<structured_sort_stable>(
-      "sort.stable", [](V x, std::optional<bool> /*stable*/, int64_t dim, bool descending) {
-        const Sorted sorted = sort(at_least_1d(x), axis_of(x, dim), descending);
-        return Values{sorted.values, sorted.indices};
-      });
-  structured<structured_topk>("topk", [](V x, int64_t k, int64_t dim, bool largest) {
-    const int64_t axis = axis_of(x, dim);
-    const Sorted sorted = sort(at_least_1d(x), axis, largest);
-    return Values{narrow(sorted.values, axis, 0, k), narrow(sorted.indices, axis, 0, k)};
+  lower("_logcumsumexp", [](V x, int64_t dim) {
+    return reshape(convert(scan(Op::LogAddExp, widen(at_least_1d(x)), axis_of(x, dim)), x.dtype()),
+                   x.shape());
   });
 });
 

@@ -11,10 +11,13 @@ constexpr size_t kMostInFlight = 3;
 Error describe(const char* origin, ir::Violation violation) {
   constexpr std::string_view kLate =
       ". Ops run later than they are called; set TORCH_TPU_LAUNCH_BLOCKING=1 to raise at the call";
-  constexpr std::array kProblems = {"index out of range", "ZeroDivisionError",
+  constexpr std::array kProblems = {"index out of range",
+                                    "ZeroDivisionError",
                                     "probabilities must be finite, not negative and not all zero, "
                                     "and those of a single event at most 1",
-                                    "expected all elements of std >= 0.0"};
+                                    "expected all elements of std >= 0.0",
+                                    "a tensor holds a value that the op does not accept",
+                                    "assertion failed"};
   return {violation == ir::Violation::IndexOutOfRange ? ErrorKind::Index : ErrorKind::Runtime,
           str(origin, ": ", kProblems.at(static_cast<size_t>(violation)), kLate)};
 }

@@ -1,0 +1,14 @@
+// The types and attributes of StableHLO, as text.
+#pragma once
+
+#include <string>
+
+#include "ir/node.h"
+
+namespace tpu::target {
+
+std::string tensor_type(ir::DType dtype, const ir::Dims& shape);
+// Without braces; empty if the op has none.
+std::string attributes_of(const ir::Node& node);
+
+}  // namespace tpu::target

@@ -1,0 +1,1 @@
+"""Compares device "tpu" with the CPU on the databases of tests that ship inside torch."""
