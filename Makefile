@@ -8,7 +8,7 @@ export TPU_SKIP_MDS_QUERY := 1
 CXX_FILES := $(shell find csrc -name '*.cc' -o -name '*.h')
 PYTEST := $(BIN)/python -m pytest -q -n $(JOBS) --dist loadfile
 
-.PHONY: setup demo test test-slow lint format bench clean
+.PHONY: setup demo test test-slow conformance lint format bench clean
 
 setup: build/installed
 
@@ -31,6 +31,12 @@ test: setup lint
 test-slow: setup
 	$(PYTEST) -m slow
 
+# Results are kept until the next build, so an interrupted run goes on.
+conformance: setup
+	find build/conformance -name '*.jsonl' ! -newer build/installed -delete 2>/dev/null || true
+	PYTHONPATH=tests $(BIN)/python -m conformance --jobs $(JOBS) \
+	  $(if $(ONLY),--again all -- "$$ONLY",--page docs/coverage.md)
+
 lint: setup
 	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
 	$(BIN)/ruff format --check --quiet
@@ -45,6 +51,9 @@ format: .venv/ready
 
 bench: setup
 	$(BIN)/python benchmarks/decode.py
+	$(BIN)/python benchmarks/compiles.py
+	$(BIN)/python benchmarks/compiled.py
+	$(BIN)/python benchmarks/scaling.py
 
 clean:
 	rm -rf build

@@ -38,3 +38,10 @@ def verified(monkeypatch):
     if not HAS_LIBTPU:
         pytest.skip("libtpu does not exist for this architecture")
     monkeypatch.setenv("TORCH_TPU_VERIFY", "v6e-1")
+
+
+@pytest.fixture
+def fresh_dynamo(monkeypatch, tmp_path_factory):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path_factory.mktemp("torch")))
+    torch.compiler.reset()
+    torch._dynamo.utils.counters.clear()

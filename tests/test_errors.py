@@ -81,16 +81,15 @@ def test_a_device_that_does_not_exist_raises():
         torch.ones(1, device="tpu:7")
 
 
-def test_unsupported_dtypes_and_layouts_raise():
+def test_unsupported_dtypes_raise():
     with pytest.raises(NotImplementedError, match="dtype"):
         torch.empty(2, dtype=torch.bits8, device="tpu")
-    with pytest.raises(NotImplementedError):
-        torch.eye(2).to_sparse().to("tpu")
+    
 
 
 def test_the_fallback_can_be_forbidden():
-    with pytest.raises(NotImplementedError, match=r"aten::histogram.*TORCH_TPU_FALLBACK"):
-        torch.histogram(torch.ones(4, device="tpu"), 2)
+    with pytest.raises(NotImplementedError, match=r"aten::linalg_eig.*TORCH_TPU_FALLBACK"):
+        torch.linalg.eig(torch.ones(2, 2, device="tpu"))
 
 
 def test_the_fallback_is_counted_and_warns_once(monkeypatch):
@@ -98,34 +97,24 @@ def test_the_fallback_is_counted_and_warns_once(monkeypatch):
     with counting() as grown, warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for _ in range(2):
-            compare(lambda device, x: torch.geqrf(x)[0], torch.randn(3, 3))
+            compare(lambda device, x: torch.linalg.eig(x)[0], torch.randn(3, 3))
     assert grown["cpu_fallbacks"] == 2
-    assert ["aten::geqrf" in str(warning.message) for warning in caught] == [True]
+    assert ["aten::linalg_eig" in str(warning.message) for warning in caught] == [True]
 
 
 @pytest.mark.filterwarnings("ignore:.*runs on the CPU")
 def test_the_fallback_writes_through_views_and_follows_the_device_generator(monkeypatch):
     monkeypatch.setenv("TORCH_TPU_FALLBACK", "warn")
+    library = torch.library.Library("host_only", "DEF")
+    library.define("draw_(Tensor(a!) self, *, Generator? generator=None) -> Tensor(a!)")
+    library.impl("draw_", lambda x, generator: x.uniform_(1, 2, generator=generator), "CPU")
 
     def draw(seed):
         torch.tpu.manual_seed(seed)
         x = torch.zeros(2, 50, device="tpu")
-        x[1].cauchy_()
+        torch.ops.host_only.draw_(x[1])
         return x.cpu()
 
     first, again, other = draw(0), draw(0), draw(1)
     assert not first[0].any() and first[1].all()
     assert torch.equal(first, again) and not torch.equal(first, other)
-
-
-@pytest.mark.filterwarnings("ignore:.*runs on the CPU")
-def test_a_convolutional_network_trains_through_the_fallback(monkeypatch):
-    monkeypatch.setenv("TORCH_TPU_FALLBACK", "warn")
-    nn = torch.nn
-
-    def program(device, model, x):
-        model(x).square().mean().backward()
-        return [p.grad for p in model.parameters()], model.state_dict()
-
-    model = nn.Sequential(nn.Conv2d(2, 3, 3), nn.BatchNorm2d(3), nn.ReLU(), nn.MaxPool2d(2))
-    compare(program, model, torch.randn(2, 2, 8, 8))

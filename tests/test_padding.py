@@ -29,6 +29,11 @@ def assign(x, where, value):
     return x
 
 
+def fixed(x):
+    """Gives the last axis a size that does not vary."""
+    return torch.stack([x[..., 0], x[..., -1], -x[..., 0], x.sum(2)], 2)
+
+
 def attention(x, **options):
     q = x[:, None].repeat(1, 2, 1, 1) / 4
     return F.scaled_dot_product_attention(q, x[:, None] / 2, x[:, None], enable_gqa=True, **options)
@@ -71,6 +76,11 @@ STEPS = {
     "bitcast": lambda x: (x + 0.0).contiguous().view(torch.int16).float(),
     "bfloat16": lambda x: torch.cat([x.bfloat16(), x[:1].bfloat16()]).float(),
     "mask": lambda x: x + x[x > 0].sum(),
+    "convolution": lambda x: x + F.conv1d(fixed(x), fixed(x)[:1, :, :3]).sum(2, keepdim=True),
+    "sum pool": lambda x: x + 2 * F.avg_pool1d(fixed(x), 2).sum((1, 2), keepdim=True),
+    "max pool": lambda x: x + sum(F.max_pool1d(fixed(x), 4, return_indices=True)),
+    "search": lambda x: torch.searchsorted(x.sort(2).values.contiguous(), x.contiguous()).float(),
+    "loop": lambda x: torch.special.hermite_polynomial_he(x, positions(x) % 4),
     "merged matmul": merged(lambda x: x @ (x.t() @ x).sign()),
     "merged cumsum": merged(lambda x: x.cumsum(0) + x.argmax(0)),
     "merged sort": merged(lambda x: sum(x.sort(stable=True, dim=0))),
@@ -87,6 +97,10 @@ ENDS = {
     "moments": lambda x: x.mean(0) + x.var(0, correction=0) + x.norm(),
     "layer norm": lambda x: F.layer_norm(x + torch.arange(x.size(2), device=x.device), x.shape[1:]),
     "loss": lambda x: F.cross_entropy(x.flatten(0, 1), positions(x, 2)[..., 0].flatten()),
+    "log cumsum exp": lambda x: x.logcumsumexp(1),
+    "fourier": lambda x: torch.fft.irfft(torch.fft.rfft(fixed(x)) * 1j),
+    "trained convolution": lambda x: F.conv1d(fixed(x), fixed(x)[:, :, :2] / 8),
+    "solve": lambda x: torch.linalg.solve(fixed(x).mT @ fixed(x) + torch.eye(4, device=x.device), fixed(x).mT),
     "attention": attention,
     "causal attention": lambda x: attention(x, is_causal=True),
     "masked attention": lambda x: attention(x, attn_mask=(x @ x.mT)[:, None] >= 0),

@@ -27,6 +27,53 @@ def test_continuous_distributions(dtype):
     assert largest_gap(waits, lambda v: 1 - torch.exp(-3 * v)) < bound
 
 
+D = torch.distributions
+
+
+def gamma_cdf(shape):
+    return lambda v: torch.special.gammainc(torch.tensor(shape, dtype=v.dtype), v)
+
+
+@pytest.mark.parametrize(
+    ("draw", "cdf"),
+    [
+        (lambda x: x.cauchy_(1, 2), D.Cauchy(1.0, 2.0).cdf),
+        (lambda x: x.log_normal_(1, 0.5), D.LogNormal(1.0, 0.5).cdf),
+        (lambda x: torch.normal(x, x * 3), D.Normal(1.0, 3.0).cdf),
+        (lambda x: -F.rrelu(-x, 0.25, 0.75, training=True), lambda v: 2 * v - 0.5),
+        (lambda x: D.Gamma(x * 0.3, 1.0).sample(), gamma_cdf(0.3)),
+        (lambda x: D.Gamma(x * 40, 1.0).sample(), gamma_cdf(40.0)),
+        (lambda x: D.Beta(x * 2, x * 3).sample(), lambda v: 6 * v**2 - 8 * v**3 + 3 * v**4),
+    ],
+)
+def test_rarer_continuous_distributions(draw, cdf):
+    assert largest_gap(draw(torch.ones(N, device="tpu")), cdf) < 2 / math.sqrt(N)
+
+
+@pytest.mark.parametrize(
+    ("family", "parameters"),
+    [(D.Poisson, [rate]) for rate in (0.5, 9.0, 11.0, 300.0)]
+    + [(D.Binomial, pair) for pair in ([5.0, 0.3], [60.0, 0.9], [500.0, 0.4], [500.0, 0.7])],
+)
+def test_counts(family, parameters):
+    samples = family(*(torch.full((N,), value, device="tpu") for value in parameters)).sample()
+    observed = torch.tensor(frequencies(samples, 1))
+    mass = family(*torch.tensor(parameters).double()).log_prob(torch.arange(len(observed))).exp()
+    assert (observed - mass).cumsum(0).abs().max() < 2 / math.sqrt(N)
+
+
+def test_gamma_samples_have_the_gradient_of_their_mean():
+    shape = torch.tensor([0.3, 2.0, 40.0], device="tpu", requires_grad=True)
+    D.Gamma(shape, 1.0).rsample((N,)).mean(0).sum().backward()
+    assert shape.grad.tolist() == pytest.approx([1, 1, 1], abs=0.01)
+
+
+@pytest.mark.parametrize("drop", [F.dropout2d, F.alpha_dropout, F.feature_alpha_dropout])
+def test_other_dropouts_drop_their_share(drop):
+    y = drop(torch.ones(400, N // 400, 1, 2, device="tpu"), 0.3, training=True).cpu()
+    assert len(y.unique()) == 2 and (y == y.min()).double().mean() == pytest.approx(0.3, abs=0.005)
+
+
 def test_complex_normal_has_unit_variance():
     z = torch.randn(N, dtype=torch.complex64, device="tpu").cpu()
     assert z.real.var() == pytest.approx(0.5, abs=0.01) == z.imag.var()
@@ -45,6 +92,9 @@ def test_discrete_distributions():
     assert frequencies(flags.random_(), 2) == near([0.5, 0.5])
     assert frequencies(flags.bernoulli_(0.3), 2) == near([0.7, 0.3])
     assert frequencies(torch.full((N,), 0.9, device="tpu").bernoulli(), 2) == near([0.1, 0.9])
+
+    trials = torch.empty(N, device="tpu").geometric_(0.5)
+    assert frequencies(trials.clamp(max=3), 4) == near([0, 0.5, 0.25, 0.25])
 
     weights = torch.tensor([0.0, 1, 0, 3, 4, 0], device="tpu")
     shares = near([0, 0.125, 0, 0.375, 0.5, 0])

@@ -64,3 +64,33 @@ def t5():
 
 def tokens(*shape):
     return torch.randint(3, VOCABULARY, shape)
+
+
+def resnet():
+    config = hf.ResNetConfig(embedding_size=8, hidden_sizes=[16, 32], depths=[1, 1], num_labels=5)
+    return hf.ResNetForImageClassification(config)
+
+
+def unet():
+    import diffusers
+
+    return diffusers.UNet2DModel(
+        sample_size=8,
+        block_out_channels=(8, 16),
+        layers_per_block=1,
+        norm_num_groups=4,
+        down_block_types=("DownBlock2D", "AttnDownBlock2D"),
+        up_block_types=("AttnUpBlock2D", "UpBlock2D"),
+    )
+
+
+def diffusion_transformer():
+    import diffusers
+
+    return diffusers.DiTTransformer2DModel(
+        num_attention_heads=2,
+        attention_head_dim=8,
+        out_channels=8,
+        num_layers=2,
+        sample_size=8,
+    )

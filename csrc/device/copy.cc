@@ -10,6 +10,7 @@
 #include "device/recording.h"
 #include "device/registration.h"
 #include "device/view.h"
+#include "runtime/capture.h"
 #include "runtime/cut_policy.h"
 #include "runtime/data.h"
 #include "runtime/execute.h"
@@ -45,6 +46,7 @@ void upload_whole(const Tensor& source, const Tensor& destination) {
 
 // The buffer of a tensor's storage, or nothing if it was never written.
 ir::Value finished_value(const Tensor& tensor) {
+  runtime::Capture::forbid_read();
   const runtime::Slot& slot = slot_of(tensor.storage());
   while (true) {
     // A value in hand during the cut would keep its inputs from being donated.

@@ -9,6 +9,7 @@
 #include "device/convert.h"
 #include "device/generator.h"
 #include "device/registration.h"
+#include "runtime/capture.h"
 #include "runtime/metrics.h"
 #include "runtime/settings.h"
 
@@ -51,6 +52,7 @@ void seed_generators(const c10::OperatorHandle& op, c10::Stack& stack, c10::Devi
 
 void run_on_host(const c10::OperatorHandle& op, c10::Stack* stack) {
   const c10::Device device = common_device(arguments_of(op, *stack), op.schema().name().c_str());
+  translate_errors(runtime::Capture::forbid_read);
   announce(op);
   seed_generators(op, *stack, device.index());
   // A factory names its device in an argument, and would be sent straight back here.

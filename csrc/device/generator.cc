@@ -5,7 +5,9 @@
 #include <ATen/EmptyTensor.h>
 
 #include "device/guard.h"
+#include "ir/builder.h"
 #include "runtime/backend.h"
+#include "runtime/capture.h"
 
 namespace tpu::device {
 namespace {
@@ -86,6 +88,17 @@ uint64_t next_random_key(const std::optional<at::Generator>& generator, c10::Dev
   const uint64_t offset = source.get_offset() + kStep;
   source.set_offset(offset);
   return scramble(scramble(source.current_seed()) + offset * 0x9e3779b97f4a7c15);
+}
+
+ir::Values random_key(const std::optional<at::Generator>& generator, c10::DeviceIndex device) {
+  runtime::Capture* capture = runtime::Capture::current();
+  const uint64_t key = capture != nullptr ? 0 : next_random_key(generator, device);
+  ir::Values words{ir::integer_scalar(static_cast<uint32_t>(key), ir::DType::U32),
+                   ir::integer_scalar(static_cast<int64_t>(key >> 32), ir::DType::U32)};
+  if (capture != nullptr)
+    capture->keys.push_back(
+        {words[0], words[1], [=] { return next_random_key(generator, device); }});
+  return words;
 }
 
 }  // namespace tpu::device

@@ -2,6 +2,7 @@
 
 #include "device/allocator.h"
 #include "device/convert.h"
+#include "device/recomputation.h"
 #include "ir/math.h"
 #include "runtime/data.h"
 
@@ -117,17 +118,18 @@ Value read(const at::Tensor& tensor) {
   if (tensor.numel() == 0 || tensor._is_zerotensor()) {
     return zeros(to_dims(tensor.sizes()), to_dtype(tensor.scalar_type()));
   }
+  const Value stored = hold_back_if_recomputing(tensor.storage(), contents(tensor));
   if (tensor.is_contiguous() && covers_storage(tensor)) {
-    return apply_flags(tensor, reshape(contents(tensor), to_dims(tensor.sizes())));
+    return apply_flags(tensor, reshape(stored, to_dims(tensor.sizes())));
   }
   require_in_bounds(tensor);
-  const Value stored = contents(tensor);
   const Geometry view = geometry_of(tensor);
   return apply_flags(tensor, Window(stored.shape(), view).read(stored));
 }
 
 void write(const at::Tensor& tensor, const Value& value) {
   if (tensor.numel() == 0) return;
+  note_write(tensor.storage());
   const Value fitted = apply_flags(
       tensor,
       broadcast_to(convert(value, to_dtype(tensor.scalar_type())), to_dims(tensor.sizes())));
@@ -153,7 +155,7 @@ void write(const at::Tensor& tensor, const Value& value) {
 
 at::Tensor to_tensor(const Value& value, c10::DeviceIndex device) {
   at::Tensor tensor = empty(to_sizes(value.shape()), to_scalar_type(value.dtype()), device);
-  if (tensor.numel() > 0) slot_of(tensor.storage()).set(value);
+  write(tensor, value);
   return tensor;
 }
 

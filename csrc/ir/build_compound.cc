@@ -202,6 +202,10 @@ Attention Attention::of(const Node& node, const Values& operands) {
   return attention;
 }
 
+Value after(const Value& x, const Value& anchor) {
+  return make(Op::After, x.dtype(), x.shape(), {x, anchor});
+}
+
 Value check(const Value& x, const Value& violated, Violation violation) {
   require_kind(violated.dtype(), kBoolean);
   if (violated.numel() == 0) return x;

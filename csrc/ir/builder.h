@@ -159,6 +159,9 @@ struct Attention {
   static Result result_of(const Node& node);
 };
 
+// Is `x`; but nothing is computed from it before `anchor` has been.
+Value after(const Value& x, const Value& anchor);
+
 enum class Violation : uint8_t {
   IndexOutOfRange,
   DivisionByZero,

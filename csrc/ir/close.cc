@@ -42,7 +42,7 @@ Graph close(const Trace& trace, const Padding* padding, bool poison) {
   const Padding& plan = padding == nullptr ? exact : *padding;
   const Symbols symbols(trace, plan.pattern);
 
-  const int64_t words = std::ssize(pack_scalars(trace, plan.capacities));
+  const int64_t words = std::ssize(pack_scalars(trace)) + std::ssize(plan.capacities);
   const Value pack = parameter(std::ssize(trace.inputs()), DType::U32, {words});
   Unpacker unpacker(pack);
   std::vector<Value> closed(trace.nodes().size());
@@ -84,15 +84,14 @@ Graph close(const Trace& trace, const Padding* padding, bool poison) {
   return graph;
 }
 
-std::vector<uint32_t> pack_scalars(const Trace& trace, const Numbers& symbol_values) {
+std::vector<uint32_t> pack_scalars(const Trace& trace) {
   std::vector<uint32_t> words;
-  words.reserve(trace.scalars().size() + symbol_values.size());
+  words.reserve(trace.scalars().size());
   for (const Node* node : trace.scalars()) {
     const auto bits = static_cast<uint64_t>(node->attributes[0]);
     words.push_back(static_cast<uint32_t>(bits));
     if (words_of(node->dtype) == 2) words.push_back(static_cast<uint32_t>(bits >> 32));
   }
-  words.insert(words.end(), symbol_values.begin(), symbol_values.end());
   return words;
 }
 

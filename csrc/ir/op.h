@@ -95,6 +95,7 @@ namespace tpu::ir {
   X(LoopResult, "", kAnyKind)                                  \
   X(Attention, "", kFloat)                                     \
   X(Check, "", kAnyKind)                                       \
+  X(After, "stablehlo.optimization_barrier", kAnyKind)         \
   X(Barrier, "stablehlo.optimization_barrier", kAnyKind)       \
   X(Kernel, "stablehlo.custom_call", kAnyKind)
 

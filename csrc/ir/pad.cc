@@ -23,6 +23,7 @@ class Padder {
       case Op::Bitcast:
       case Op::Transpose:
       case Op::Broadcast:
+      case Op::After:
       case Op::Carried:
       case Op::Loop:
       case Op::LoopResult:

@@ -27,6 +27,8 @@ class Trace {
   const std::vector<Value>& outputs() const { return outputs_; }
   const std::vector<bool>& donatable() const { return donatable_; }
 
+  void allow_donation(int64_t input) { donatable_[input] = true; }
+
   const Hash& structure() const { return structure_; }
   // For each node in turn, its sizes and then its offsets.
   const Numbers& numbers() const { return numbers_; }

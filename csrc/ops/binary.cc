@@ -159,7 +159,9 @@ const OpFamily kBinary([] {
   lower("remainder.Scalar_Tensor", [](const Scalar& a, const Tensor& b) {
     return at::native::wrapped_scalar_tensor(a).remainder(b);
   });
-  arithmetic<structured_hypot>("hypot", [](V a, V b) { return abs(complex(a, b)); });
+  arithmetic<structured_hypot>("hypot", [](V a, V b) {
+    return where(isinf(a) | isinf(b), highest(a.dtype()), abs(complex(a, b)));
+  });
   arithmetic<structured_copysign_Tensor>(
       "copysign.Tensor", [](V a, V b) { return where(ops::signbit(b), -abs(a), abs(a)); });
   pointwise<structured_nextafter>("nextafter", next_after);

@@ -16,7 +16,7 @@
 #include <ATen/ops/ne_meta.h>
 #include <ATen/ops/result_type.h>
 #include "ops/common.h"
-#include "runtime/data.h"
+#include "runtime/execute.h"
 
 namespace tpu::ops {
 namespace {
@@ -63,19 +63,17 @@ Value masked_fill(V x, V mask, V fill) {
   TORCH_CHECK(fill.rank() == 0,
               "masked_fill_ only supports a 0-dimensional value tensor, but got tensor with ",
               fill.rank(), " dimension(s).");
-  return where(mask, convert(fill, x.dtype()), x);
+  const bool loses_part = is(fill.dtype(), kComplex) && !is(x.dtype(), kComplex | kBoolean);
+  return where(
+      mask,
+      convert(loses_part ? check(fill, imag(fill) != 0, Violation::BadValue) : fill, x.dtype()), x);
 }
 
-// A check that no result depends on is reported by the next synchronise. It only runs if a tensor
-// holds it, so each thread keeps its latest, which depends on those before.
+// No result depends on it, so the next synchronise reports it.
 void assert_true(Call& call, V condition) {
   TORCH_CHECK(condition.numel() == 1, "Boolean value of Tensor with ", condition.numel(),
               " values is ambiguous");
-  thread_local Tensor latest;
-  const bool chained = latest.defined() && latest.device().index() == call.device() &&
-                       !runtime::is_ready(read(latest));
-  const Value token = chained ? read(latest) : constant(0, DType::Bool);
-  latest = to_tensor(check(token, condition == 0, Violation::FailedAssertion), call.device());
+  runtime::run_unused(call.device(), check(condition, condition == 0, Violation::FailedAssertion));
 }
 
 const OpFamily kCompare([] {

@@ -16,9 +16,9 @@ using Generator = std::optional<at::Generator>;
 class Draw {
  public:
   Draw(const Call& call, const Generator& generator, const Dims& shape) {
-    const uint64_t key = next_random_key(generator, call.device());
-    key_low_ = integer_scalar(static_cast<uint32_t>(key), DType::U32);
-    key_high_ = integer_scalar(static_cast<int64_t>(key >> 32), DType::U32);
+    const Values key = random_key(generator, call.device());
+    key_low_ = key[0];
+    key_high_ = key[1];
     // The sizes are run-time scalars, so that padding leaves every position where it was.
     const DType dtype = product(shape) >> 32 == 0 ? DType::U32 : DType::U64;
     position_ = shape.empty() ? constant(0, dtype) : iota(shape, 0, dtype);

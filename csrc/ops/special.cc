@@ -76,8 +76,8 @@ Value polygamma(int64_t order, V x) {
   if (order > 1)
     return like(x, (order % 2 == 0 ? -1 : 1) * std::tgamma(n + 1)) * zeta(like(x, n + 1), x);
   const Value direct = zeta(constant(2, x.dtype()), where(x < 0.5, 1 - x, x));
-  const Value sine = sin(pi * (x - round(x)));
-  return where(x < 0.5, pi * pi / (sine * sine) - direct, direct);
+  const Value sine = sin(pi * x);
+  return where(x < 0.5, pi * pi / (sine * sine) - direct, where(isinf(x), 0, direct));
 }
 
 // The regularised incomplete gamma function: by its series up to x = a + 1, and by Legendre's
@@ -98,9 +98,10 @@ Value incomplete_gamma(V shape, V point) {
                                });
   const Value density = exp(a * log(x) - x - lgamma(a));
   const Value part = density * where(by_series, (1 + sums[0]) / a, 1 / (x - a + 1 + sums[1]));
-  const Value undefined = ~((shape >= 0) & (point >= 0)) | (shape == point);
-  const Value limit =
-      where(undefined, NAN, convert(kUpper ? shape > point : shape < point, a.dtype()));
+  // PyTorch takes these limits even when the other argument is NaN.
+  const Value one = ((shape == 0) & (point > 0)) | isinf(point), zero = (point == 0) | isinf(shape);
+  const Value undefined = (shape < 0) | (point < 0) | (shape == point) | ~(one | zero);
+  const Value limit = where(undefined, NAN, convert(kUpper ? zero : one, a.dtype()));
   return where(regular, where(kUpper ? ~by_series : by_series, part, 1 - part), limit);
 }
 

@@ -1,15 +1,13 @@
 // torch_tpu._C. All of it is private; src/torch_tpu holds the public interface.
-#include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
-#include <torch/csrc/Exceptions.h>
 #include <torch/csrc/Generator.h>
 
 #include "cpu_kernels/kernels.h"
-#include "device/convert.h"
 #include "device/generator.h"
 #include "device/guard.h"
 #include "device/recording.h"
 #include "device/registration.h"
+#include "python/bindings.h"
 #include "runtime/backend.h"
 #include "runtime/chooser.h"
 #include "runtime/data.h"
@@ -20,19 +18,10 @@
 namespace tpu::python {
 namespace {
 
-namespace py = pybind11;
-
-// Lets other threads run while `function` waits, and raises its errors as PyTorch does.
 template <class Result, class... Arguments>
 auto unlocked(Result (*function)(Arguments...)) {
   return [function](Arguments... arguments) {
-    try {
-      const py::gil_scoped_release release;
-      return device::translate_errors([&] { return function(arguments...); });
-    } catch (const c10::Error&) {
-      torch::translate_exception_to_python(std::current_exception());
-      throw py::error_already_set();
-    }
+    return without_lock([&] { return function(arguments...); });
   };
 }
 
@@ -84,6 +73,7 @@ void forget_programs() {
 }  // namespace
 
 PYBIND11_MODULE(_C, module) {
+  bind_compile(module);
   module.def("register_backend", register_backend);
   module.def("shut_down", unlocked(shut_down));
   module.def(

@@ -119,15 +119,12 @@ const Backend& Backend::get() {
 }
 
 Backend::Backend(const std::string& platform)
-    : platform_(platform),
-      client_(connect(platform)),
-      target_(target_of(client_)),
-      compile_options_(pjrt::compile_options(target_.compiler_flags())) {
+    : platform_(platform), client_(connect(platform)), target_(target_of(client_)) {
   fingerprint_.add(own_fingerprint())
       .add(library_fingerprint(client_.plugin().path()))
       .add(client_.platform_version())
       .add(client_.device_kind(device(0)))
-      .add(compile_options_)
+      .add(pjrt::compile_options(target_.compiler_flags()))
       .add(target_.cpu_kernels ? 1 : 0);
   if (target_.platform == target::Platform::Cpu) fingerprint_.add(cpu_description());
   for (const char* flags : {"XLA_FLAGS", "LIBTPU_INIT_ARGS"}) {

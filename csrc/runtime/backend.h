@@ -40,7 +40,7 @@ class Backend {
   const pjrt::Client& client() const { return client_; }
   PJRT_Device* device(int index) const;
   const target::Target& target() const { return target_; }
-  const std::string& compile_options() const { return compile_options_; }
+
   // Everything besides the program that decides what the compiler produces.
   const Hash& fingerprint() const { return fingerprint_; }
 
@@ -50,7 +50,7 @@ class Backend {
   std::string platform_;
   pjrt::Client client_;
   target::Target target_;
-  std::string compile_options_;
+
   Hash fingerprint_;
 };
 

@@ -2,6 +2,7 @@
 
 #include "ir/close.h"
 #include "ir/pad.h"
+#include "pjrt/compile_options.h"
 #include "runtime/settings.h"
 
 namespace tpu::runtime {
@@ -20,13 +21,17 @@ std::string describe(const ir::Padding& padding, const ir::Numbers& values) {
 // The search for one trace's program.
 class Search {
  public:
-  Search(const ir::Trace& trace, Family& family, Explainer& explainer, PaddingMode mode)
+  Search(const ir::Trace& trace, const pjrt::Options& flags, Family& family, Explainer& explainer,
+         PaddingMode mode)
       : trace_(trace),
+        flags_(flags),
         family_(family),
         explainer_(explainer),
         mode_(mode),
         donatable_(family.sight(trace)),
-        structure_(Hash(trace.structure()).add_all(donatable_)) {}
+        structure_(Hash(trace.structure()).add_all(donatable_)) {
+    if (!flags.empty()) structure_.add(pjrt::compile_options(flags));
+  }
 
   Choice run() {
     const Hash key = Hash(structure_).add_all(trace_.numbers());
@@ -56,7 +61,7 @@ class Search {
               return ir::close(trace_, padding,
                                padding != nullptr && mode_ == PaddingMode::Poisoned);
             },
-            donatable_};
+            donatable_, flags_};
   }
 
   Hash padded_key(const Hash& padding) const {
@@ -95,6 +100,7 @@ class Search {
 
   ProgramCache& cache_ = ProgramCache::get();
   const ir::Trace& trace_;
+  const pjrt::Options& flags_;
   Family& family_;
   Explainer& explainer_;
   PaddingMode mode_;
@@ -112,8 +118,8 @@ Chooser& Chooser::get() {
 Chooser::Chooser()
     : families_(kMostFamilies), mode_(settings::padding() ? PaddingMode::On : PaddingMode::Off) {}
 
-Choice Chooser::choose(const ir::Trace& trace) {
-  return Search(trace, families_[trace.structure()], explainer_, mode_).run();
+Choice Chooser::choose(const ir::Trace& trace, const pjrt::Options& flags) {
+  return Search(trace, flags, families_[trace.structure()], explainer_, mode_).run();
 }
 
 void Chooser::clear() {

@@ -22,7 +22,8 @@ class Chooser {
  public:
   static Chooser& get();
 
-  Choice choose(const ir::Trace& trace);
+  // `flags` are for the compiler, besides the target's own.
+  Choice choose(const ir::Trace& trace, const pjrt::Options& flags);
 
   void set_padding_mode(PaddingMode mode) { mode_ = mode; }
   void clear();

@@ -1,6 +1,7 @@
 #include "runtime/data.h"
 
 #include "runtime/backend.h"
+#include "runtime/capture.h"
 #include "runtime/metrics.h"
 
 namespace tpu::runtime {
@@ -76,6 +77,7 @@ AllocationPtr resize_on_device(const Allocation& allocation, ir::DType dtype, co
 }
 
 AllocationPtr current_allocation(const ir::Value& value) {
+  Capture::forbid_read();
   require_not_forked();
   const std::scoped_lock lock(launch_mutex());
   return data_of(value.node()).allocation;

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include "ir/node.h"
 #include "runtime/settings.h"
 
 namespace tpu::runtime {
@@ -14,6 +15,9 @@ void cut(int device);
 void synchronize(int device);
 // Whether `device` has nothing left to do. Cuts, so that asking again ends up true.
 bool is_idle(int device);
+
+// Makes the next cut compute `value` though no tensor holds it, for the sake of its checks.
+void run_unused(int device, ir::Value value);
 
 // Call after recording an op, with no value in hand. Cuts if the mode or the policy says so.
 void finish_op(int device, uint32_t op);

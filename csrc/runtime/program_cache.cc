@@ -3,6 +3,7 @@
 #include <chrono>
 #include <fstream>
 
+#include "pjrt/compile_options.h"
 #include "runtime/backend.h"
 #include "runtime/metrics.h"
 #include "runtime/settings.h"
@@ -104,7 +105,10 @@ ProgramPtr ProgramCache::compile(const Recipe& recipe, const std::string& reason
   std::string stablehlo = backend.target().to_stablehlo(graph, program->donations);
   const auto lines = std::ranges::count(stablehlo, '\n');
   dump(recipe.key, stablehlo);
-  program->executable = backend.client().compile(std::move(stablehlo), backend.compile_options());
+  pjrt::Options flags = backend.target().compiler_flags();
+  flags.insert(flags.end(), recipe.flags.begin(), recipe.flags.end());
+  program->executable =
+      backend.client().compile(std::move(stablehlo), pjrt::compile_options(flags));
   program->temporary_bytes = program->executable.temporary_bytes();
   const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
   ++metrics().compilations;

@@ -22,6 +22,7 @@ struct Recipe {
   Hash key;
   std::function<ir::Graph()> graph;
   std::vector<bool> donatable;
+  pjrt::Options flags;
 };
 
 // Compiled programs, in memory and on disk. Used under the launch lock.

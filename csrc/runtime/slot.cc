@@ -1,6 +1,7 @@
 #include "runtime/slot.h"
 
 #include "runtime/backend.h"
+#include "runtime/capture.h"
 
 namespace tpu::runtime {
 namespace {
@@ -18,6 +19,8 @@ uint64_t uses = 0;
 bool is_pending(const ir::Value& value) { return value && value->op != ir::Op::Data; }
 
 }  // namespace
+
+Slot::Slot(int device) : device_(device), captured_(Capture::current() != nullptr) {}
 
 ir::Value Slot::get() const {
   require_not_forked();
@@ -40,11 +43,11 @@ void Slot::replace(const ir::Value& expected, ir::Value value) {
 ir::Value Slot::exchange(ir::Value value) {
   ++uses;
   List& list = pending[device_];
-  if (is_pending(value_)) {
+  if (is_pending(value_) && !captured_) {
     (previous_ != nullptr ? previous_->next_ : list.first) = next_;
     (next_ != nullptr ? next_->previous_ : list.last) = previous_;
   }
-  if (is_pending(value)) {
+  if (is_pending(value) && !captured_) {
     previous_ = std::exchange(list.last, this);
     next_ = nullptr;
     (previous_ != nullptr ? previous_->next_ : list.first) = this;

@@ -12,7 +12,7 @@ namespace tpu::runtime {
 // slots of a device have pending is what its next program computes.
 class Slot {
  public:
-  explicit Slot(int device) : device_(device) {}
+  explicit Slot(int device);
   Slot(const Slot&) = delete;
   Slot& operator=(const Slot&) = delete;
   ~Slot() { set({}); }
@@ -31,6 +31,7 @@ class Slot {
   ir::Value exchange(ir::Value value);
 
   int device_;
+  bool captured_;
   ir::Value value_;
   std::exception_ptr failure_;
   Slot* previous_ = nullptr;
@@ -55,6 +56,7 @@ class PendingSlots {
       if (const ir::Value* ready = result(slot->value_.node())) slot->exchange(*ready);
     }
   }
+  void set(Slot& slot, ir::Value ready) const { slot.exchange(std::move(ready)); }
   void spoil(const ir::Node* node, const std::exception_ptr& failure);
 
  private:

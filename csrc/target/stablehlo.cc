@@ -180,9 +180,10 @@ class BlockPrinter {
   std::string print_op(const Node& node) {
     TPU_REQUIRE(!info(node.op).mlir_name.empty(), info(node.op).name, " has no StableHLO form");
     // These yield a result for each of their first two operands, and the node picks one.
-    const bool pair = node.op == Op::Sort || node.op == Op::ArgPool;
+    const bool pair = node.op == Op::Sort || node.op == Op::ArgPool || node.op == Op::After;
     const auto result_type = [&](int64_t i) {
-      return tensor_type(node.operands[i].dtype(), node.shape);
+      return tensor_type(node.operands[i].dtype(),
+                         node.op == Op::ArgPool ? node.shape : node.operands[i].shape());
     };
     const std::string listed = attributes_of(node);
     const std::string name = emit(
@@ -191,7 +192,10 @@ class BlockPrinter {
             pair ? str('(', result_type(0), ", ", result_type(1), ')')
                  : tensor_type(node.dtype, node.shape)),
         pair ? 2 : 1);
-    return pair ? str(name, '#', node.op == Op::Sort ? node.attributes[2] : 1) : name;
+    const int64_t picked = node.op == Op::Sort      ? node.attributes[2]
+                           : node.op == Op::ArgPool ? 1
+                                                    : 0;
+    return pair ? str(name, '#', picked) : name;
   }
 
   void print(const Node& node) {

@@ -1,5 +1,7 @@
 #include "target/target.h"
 
+#include <thread>
+
 #include "target/cpu.h"
 #include "target/expand.h"
 #include "target/stablehlo.h"
@@ -30,10 +32,15 @@ pjrt::Options Target::compiler_flags() const {
   // Excess precision would let fusion skip roundings that PyTorch makes.
   pjrt::Options flags{{"xla_allow_excess_precision", false}};
   if (platform == Platform::Cpu) {
+    // Each part of the code costs time to set up, and the default is 32 for any number of cores.
+    flags.emplace_back("xla_cpu_parallel_codegen_split_count",
+                       std::clamp<int64_t>(std::thread::hardware_concurrency(), 1, 32));
     // The fast forms of min and max swallow NaN.
     flags.emplace_back("xla_cpu_enable_fast_min_max", false);
-    // This pass would drop our barriers before fusion, which is what they are for.
-    flags.emplace_back("xla_disable_hlo_passes", std::string("cse_barrier_expander"));
+    // The first would drop our barriers before fusion, which is what they are for. The second
+    // hands small loops to an emitter that cannot handle them.
+    flags.emplace_back("xla_disable_hlo_passes",
+                       std::string("cse_barrier_expander,small-while-loop-hoisting"));
   }
   return flags;
 }

@@ -11,6 +11,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from torch_tpu import _C
+from torch_tpu._compile import export_stablehlo
 from torch_tpu._execution import (
     EagerMode,
     eager_mode,
@@ -66,6 +67,7 @@ __all__ = [
     "device_of",
     "eager_mode",
     "empty_cache",
+    "export_stablehlo",
     "get_amp_supported_dtype",
     "get_device_name",
     "get_device_properties",

@@ -63,7 +63,11 @@ def run_pass(name, log, queue, jobs):
             process, current = workers.pop(sentinel)
             process.join()
             if process.exitcode != 0 and current.value < len(queue):
-                note(log, queue[current.value], checks.Outcome("crashed", f"exit status {process.exitcode}"))
+                note(
+                    log,
+                    queue[current.value],
+                    checks.Outcome("crashed", f"exit status {process.exitcode}"),
+                )
 
 
 def main():
@@ -85,7 +89,11 @@ def main():
             chosen = [check for check in chosen if check.form in ("forward", "backward")]
         done = {} if options.again == "all" else load(log)
         if options.again == "misses":
-            done = {check: outcome for check, outcome in done.items() if outcome.status in ("pass", "empty")}
+            done = {
+                check: outcome
+                for check, outcome in done.items()
+                if outcome.status in ("pass", "empty")
+            }
         run_pass(name, log, [check for check in chosen if check not in done], options.jobs)
         outcomes = load(log)
         for check in chosen:
@@ -95,7 +103,9 @@ def main():
                 print(f"{name} {check} {status}: {' '.join(detail.split())[:300]}")
     print(", ".join(f"{count} {status}" for status, count in tally.most_common()))
     if options.page:
-        options.page.write_text(page.render(*(load(options.results / f"{name}.jsonl") for name in PASSES)))
+        options.page.write_text(
+            page.render(*(load(options.results / f"{name}.jsonl") for name in PASSES))
+        )
     return 1 if tally["wrong"] or tally["crashed"] else 0
 
 

@@ -13,7 +13,17 @@ from . import exceptions, modules, operators, optimizers
 
 SUITES = {"op": operators, "module": modules, "optimizer": optimizers}
 # These forms run on every sample. The others take a seeded choice of them.
-EXHAUSTIVE = ("forward", "backward", "train", "eval", "inference", "loop", "foreach", "fused", "sparse")
+EXHAUSTIVE = (
+    "forward",
+    "backward",
+    "train",
+    "eval",
+    "inference",
+    "loop",
+    "foreach",
+    "fused",
+    "sparse",
+)
 SAMPLES = 6
 
 
@@ -59,6 +69,10 @@ def run(check, limit=None):
             torch.tpu.synchronize()
         if "the TPU compiler refused" in str(error):
             return Outcome("refused", str(error))
-        return Outcome("wrong", str(error)) if isinstance(error, AssertionError) else Outcome("raised", repr(error))
+        return (
+            Outcome("wrong", str(error))
+            if isinstance(error, AssertionError)
+            else Outcome("raised", repr(error))
+        )
     on_host = torch.tpu.metrics()["cpu_fallbacks"] > fallbacks
     return Outcome("empty" if by_accuracy is None else "pass", "", on_host, bool(by_accuracy))

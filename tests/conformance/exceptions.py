@@ -36,7 +36,9 @@ def indexed_values(result, given, sample):
         values, indices = values.sort(dim).values, indices.gather(dim, values.argsort(dim))
     if given.dim() == 0 or indices.dim() > 0 and indices.numel() == 0:
         return values, indices
-    return values, given.gather(dim, indices if indices.dim() == given.dim() else indices.unsqueeze(dim))
+    return values, given.gather(
+        dim, indices if indices.dim() == given.dim() else indices.unsqueeze(dim)
+    )
 
 
 def in_float32(result, given, sample):
@@ -79,14 +81,35 @@ PARTLY_SPECIFIED = [
     ),
     ("Eigenvectors have no fixed sign.", eigenvalues_and_product, "linalg.eigh"),
     ("Singular vectors have no fixed sign.", singular_values_and_product, "linalg.svd"),
-    ("Singular vectors have no fixed sign.", singular_values_and_old_product, "svd"),
+    (
+        "Singular vectors have no fixed sign.",
+        singular_values_and_old_product,
+        "svd svd_lowrank pca_lowrank",
+    ),
 ]
 
 # A reason, and the entries whose outputs have other strides than the CPU's.
 OTHER_STRIDES = []
 
 # A reason, and the checks that are not run, as NAME-FORM-DTYPE. Each counts as a miss.
-SKIPPED = []
+SKIPPED = [
+    (
+        "Converting NaN or infinity to an integer is undefined. XLA saturates, as CUDA does.",
+        "byte-extreme-* char-extreme-* short-extreme-* int-extreme-* long-extreme-*",
+    ),
+    (
+        "A bad dim is an IndexError, as on every device but the CPU.",
+        "narrow_copy-errors-*",
+    ),
+]
+
+# A reason, and the entries that run an op on the host.
+ON_HOST = [
+    (
+        "These factorisations choose each step from the data, and no model has them in its loop.",
+        "linalg.eig linalg.eigvals linalg.ldl_* linalg.lstsq*",
+    ),
+]
 
 
 def matches(text, patterns):
@@ -102,13 +125,18 @@ def specified(name, form):
             return lambda results, sample, reduce=reduce: reduce(results, None, sample)
         if form in ("forward", "noncontiguous", "into_out"):
             return lambda results, sample, reduce=reduce: reduce(
-                *tree_map_only(torch.Tensor, torch.Tensor.cpu, (tuple(results[0]), results[1])), sample
+                *tree_map_only(torch.Tensor, torch.Tensor.cpu, (tuple(results[0]), results[1])),
+                sample,
             )
     return lambda results, sample: results
 
 
 def has_other_strides(name):
     return any(matches(name, names) for _, names in OTHER_STRIDES)
+
+
+def runs_on_host(check):
+    return any(matches(check.name, names) for _, names in ON_HOST)
 
 
 def reason_to_skip(check):

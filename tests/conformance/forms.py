@@ -65,10 +65,10 @@ def in_place(entry, sample, device):
 
 
 def into_out(entry, sample, device):
-    """The destinations have gaps between their elements."""
+    """The device's destinations have gaps, which some of the CPU's kernels would ignore."""
 
     def destination(like):
-        return like.new_zeros((*like.shape, 2), device=device)[..., 0]
+        return like.new_zeros((*like.shape, 1 if device == "cpu" else 2), device=device)[..., 0]
 
     out = tree_map_only(torch.Tensor, destination, forward(entry, sample, "cpu")[0])
     arguments, keywords = arguments_of(entry, sample, device)
@@ -79,7 +79,9 @@ def into_out(entry, sample, device):
 def directions(like):
     generator = torch.Generator().manual_seed(0)
     return [
-        torch.randn(x.shape, generator=generator, dtype=torch.cfloat if x.is_complex() else None).to(x.device, x.dtype)
+        torch.randn(
+            x.shape, generator=generator, dtype=torch.cfloat if x.is_complex() else None
+        ).to(x.device, x.dtype)
         for x in like
     ]
 
@@ -88,7 +90,9 @@ def gradients(outputs, leaves, **options):
     outputs = [y for y in tensors(outputs) if y.requires_grad]
     if not outputs:
         return []
-    return torch.autograd.grad(outputs, leaves, directions(outputs), materialize_grads=True, **options)
+    return torch.autograd.grad(
+        outputs, leaves, directions(outputs), materialize_grads=True, **options
+    )
 
 
 def backward(entry, sample, device, twice=False):
@@ -105,7 +109,9 @@ def double_backward(entry, sample, device):
 
 def jvp(entry, sample, device):
     def dual(x):
-        return forward_ad.make_dual(x.detach().clone(), directions([x])[0]) if x.requires_grad else x
+        return (
+            forward_ad.make_dual(x.detach().clone(), directions([x])[0]) if x.requires_grad else x
+        )
 
     with forward_ad.dual_level():
         arguments, keywords = tree_map_only(torch.Tensor, dual, arguments_of(entry, sample, device))

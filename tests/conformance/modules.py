@@ -13,7 +13,9 @@ ENTRIES = {entry.name: entry for entry in module_db}
 
 
 def variants(name):
-    return [("train", "float32")] + [(form, "float32") for form in ("eval", "inference") if ENTRIES[name].train_and_eval_differ]
+    return [("train", "float32")] + [
+        (form, "float32") for form in ("eval", "inference") if ENTRIES[name].train_and_eval_differ
+    ]
 
 
 def run(module, inputs, device, form, change=lambda x: x):
@@ -22,12 +24,18 @@ def run(module, inputs, device, form, change=lambda x: x):
         torch.Tensor, lambda x: forms.moved(change(x), device), (inputs.args, inputs.kwargs)
     )
     arguments = [
-        x._replace(batch_sizes=x.batch_sizes.cpu()) if isinstance(x, torch.nn.utils.rnn.PackedSequence) else x
+        x._replace(batch_sizes=x.batch_sizes.cpu())
+        if isinstance(x, torch.nn.utils.rnn.PackedSequence)
+        else x
         for x in arguments
     ]
     with torch.set_grad_enabled(form != "inference"):
         outputs = module(*arguments, **keywords)
-    leaves = [x for x in forms.tensors([arguments, keywords, list(module.parameters())]) if x.requires_grad]
+    leaves = [
+        x
+        for x in forms.tensors([arguments, keywords, list(module.parameters())])
+        if x.requires_grad
+    ]
     return outputs, forms.gradients(outputs, leaves), list(module.buffers())
 
 
@@ -57,6 +65,9 @@ def check(name, form, dtype, limit):
     by_accuracy = False
     for case, got in zip(cases, actual, strict=True):
         by_accuracy |= judge.assert_same(
-            entry, got, run(*case, "cpu", form), lambda case=case: run(*case, "cpu", form, judge.widened)
+            entry,
+            got,
+            run(*case, "cpu", form),
+            lambda case=case: run(*case, "cpu", form, judge.widened),
         )
     return by_accuracy

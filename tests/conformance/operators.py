@@ -55,8 +55,11 @@ def samples_of(entry, form, dtype, limit):
     options = {"num_input_tensors": [2]} if isinstance(entry, core.ForeachFuncInfo) else {}
     samples = [
         sample
-        for sample in entry.sample_inputs("cpu", dtype, requires_grad=form in DIFFERENTIATING, **options)
-        if all(x.layout == torch.strided for x in forms.tensors([sample.input, sample.args]))
+        for sample in entry.sample_inputs(
+            "cpu", dtype, requires_grad=form in DIFFERENTIATING, **options
+        )
+        if not (form == "in_place" and sample.broadcasts_input)
+        and all(x.layout == torch.strided for x in forms.tensors([sample.input, sample.args]))
     ]
     return samples if len(samples) <= limit else random.Random(0).sample(samples, limit)
 
@@ -74,7 +77,9 @@ def check_errors(entry):
         except Exception as error:
             # A bad index is an IndexError in some of the CPU's kernels, and always here.
             late_index = isinstance(error, IndexError) and "index out of range" in str(error)
-            assert late_index or isinstance(error, case.error_type), f"{error!r}: {case.error_regex}"
+            assert late_index or isinstance(error, case.error_type), (
+                f"{error!r}: {case.error_regex}"
+            )
         else:
             raise AssertionError(f"no error: {case.error_regex}")
 
@@ -103,7 +108,11 @@ def check(name, form, dtype, limit):
 
         try:
             by_accuracy |= judge.assert_same(
-                entry, specified(got, sample), specified(wanted, sample), in_float64, is_elementwise(entry)
+                entry,
+                specified(got, sample),
+                specified(wanted, sample),
+                in_float64,
+                is_elementwise(entry),
             )
             if form in ("forward", "noncontiguous") and not exceptions.has_other_strides(name):
                 judge.assert_same_strides(got, wanted)

@@ -15,7 +15,10 @@ def variants(name):
     entry = ENTRIES[name]
     fast = [form for form in ("foreach", "fused") if form in entry.supported_impls]
     sparse = ["sparse"] if entry.supports_sparse else []
-    return [(form, "float32") for form in (sparse if entry.only_supports_sparse_grads else ["loop", *fast, *sparse])]
+    return [
+        (form, "float32")
+        for form in (sparse if entry.only_supports_sparse_grads else ["loop", *fast, *sparse])
+    ]
 
 
 def train(entry, settings, form, device, dtype):
@@ -41,7 +44,9 @@ def check(name, form, dtype, limit):
     if form == "sparse":
         samples = [settings for settings in samples if not settings.get("weight_decay")]
     if form == "foreach":
-        samples = [s for s in samples if not any(map(torch.is_tensor, [s.get("lr"), *s.get("betas", ())]))]
+        samples = [
+            s for s in samples if not any(map(torch.is_tensor, [s.get("lr"), *s.get("betas", ())]))
+        ]
     by_accuracy = False
     for sample in random.Random(0).sample(samples, min(limit, len(samples))):
         settings = {**sample, form: True} if form in ("foreach", "fused") else sample

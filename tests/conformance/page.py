@@ -51,10 +51,14 @@ def summary(run, verify):
 
     groups = {
         **{
-            f"`{dtype}`": lambda c, dtype=dtype: is_op(c) and (c.form, c.dtype) == ("forward", dtype)
+            f"`{dtype}`": lambda c, dtype=dtype: (
+                is_op(c) and (c.form, c.dtype) == ("forward", dtype)
+            )
             for dtype in operators.DTYPES
         },
-        **{label: lambda c, form=form: is_op(c) and c.form == form for form, label in FORMS.items()},
+        **{
+            label: lambda c, form=form: is_op(c) and c.form == form for form, label in FORMS.items()
+        },
         "`_foreach_` ops": lambda c: c.suite == "op" and not is_op(c),
         "Modules": lambda c: c.suite == "module",
         "Optimisers": lambda c: c.suite == "optimizer",
@@ -62,7 +66,10 @@ def summary(run, verify):
     rows = [
         summary_row(
             label,
-            *([o for c, o in log.items() if belongs(c) and o.status != "empty"] for log in (run, verify)),
+            *(
+                [o for c, o in log.items() if belongs(c) and o.status != "empty"]
+                for log in (run, verify)
+            ),
         )
         for label, belongs in groups.items()
     ]
@@ -87,7 +94,11 @@ def entry_table(labels, column):
     rows = collections.defaultdict(list)
     for name, found in labels.items():
         rows[", ".join(found)].append(name)
-    return table(["Entries", column], [[names(entries), found] for found, entries in rows.items()]) if rows else "None."
+    return (
+        table(["Entries", column], [[names(entries), found] for found, entries in rows.items()])
+        if rows
+        else "None."
+    )
 
 
 def render(run, verify):

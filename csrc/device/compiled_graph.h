@@ -1,0 +1,39 @@
+// What torch.compile runs: a function of tensors, captured once for each layout of its inputs.
+#pragma once
+
+#include <ATen/core/ivalue.h>
+
+#include <mutex>
+
+#include "pjrt/plugin.h"
+#include "support/hash.h"
+#include "support/recent_map.h"
+
+namespace tpu::device {
+
+// Tensors on the device, numbers and None.
+using Operands = std::vector<c10::IValue>;
+// Calls ATen ops, and has no other effect. It is given stand-ins for the tensors.
+using Body = std::function<Operands(const Operands&)>;
+
+class CompiledGraph {
+ public:
+  // A `movable` input is neither written nor returned. If it is only a part of its storage, that
+  // part is copied out first, so that the program does not depend on where it lay.
+  CompiledGraph(std::vector<bool> movable, pjrt::Options flags);
+
+  Operands call(Operands inputs, const Body& body);
+
+ private:
+  struct Specialisation;
+
+  std::vector<bool> movable_;
+  pjrt::Options flags_;
+  std::mutex mutex_;
+  RecentMap<Hash, std::shared_ptr<const Specialisation>> specialisations_;
+};
+
+// For a TPU. Its parameters are the tensors of `inputs`, and all numbers are constants.
+std::string export_stablehlo(const Operands& inputs, const Body& body);
+
+}  // namespace tpu::device

@@ -1,0 +1,26 @@
+#pragma once
+
+#include <pybind11/pybind11.h>
+#include <torch/csrc/Exceptions.h>
+
+#include "device/convert.h"
+
+namespace tpu::python {
+
+namespace py = pybind11;
+
+// Lets other threads run while `body` waits, and raises its errors as PyTorch does.
+template <class Body>
+decltype(auto) without_lock(const Body& body) {
+  try {
+    const py::gil_scoped_release release;
+    return device::translate_errors(body);
+  } catch (const c10::Error&) {
+    torch::translate_exception_to_python(std::current_exception());
+    throw py::error_already_set();
+  }
+}
+
+void bind_compile(py::module_& module);
+
+}  // namespace tpu::python

@@ -1,0 +1,98 @@
+#include "runtime/function.h"
+
+#include <unordered_map>
+
+#include "ir/close.h"
+#include "runtime/data.h"
+#include "runtime/invocation.h"
+#include "runtime/metrics.h"
+#include "support/error.h"
+
+namespace tpu::runtime {
+namespace {
+
+using ir::Node;
+using ir::Value;
+
+class Places {
+ public:
+  void add(const Node* node, int64_t place) { places_[node] = place; }
+  int64_t of(const Node* node) const {
+    const auto found = places_.find(node);
+    return found == places_.end() ? -1 : found->second;
+  }
+
+ private:
+  std::unordered_map<const Node*, int64_t> places_;
+};
+
+}  // namespace
+
+Value Function::placeholder(ir::DType dtype, const ir::Dims& shape) {
+  return make_data(nullptr, dtype, shape, {});
+}
+
+Function::Function(int device, std::vector<Value> placeholders,
+                   const std::vector<bool>& overwritten, std::vector<Value> results,
+                   Capture& capture, pjrt::Options flags)
+    : device_(device), flags_(std::move(flags)) {
+  std::vector<const Node*> outputs;
+  for (const auto* values : {&results, &capture.assertions}) {
+    for (const Value& value : *values) outputs.push_back(value.node());
+  }
+  ir::Trace& trace = trace_.emplace(outputs, /*donate=*/false);
+  for (const Value& result : results) output_of_.push_back(trace.output_index(result.node()));
+
+  Places arguments, words;
+  for (int64_t i = 0; i < std::ssize(placeholders); ++i) arguments.add(placeholders[i].node(), i);
+  for (const Node* input : trace.inputs()) {
+    const int64_t argument = argument_of_.emplace_back(arguments.of(input));
+    if (argument >= 0 && overwritten[argument]) trace.allow_donation(std::ssize(argument_of_) - 1);
+  }
+
+  scalars_ = ir::pack_scalars(trace);
+  int64_t word = 0;
+  for (const Node* scalar : trace.scalars())
+    words.add(scalar, std::exchange(word, word + width(scalar->dtype) / 4));
+  for (Capture::Key& key : capture.keys) {
+    keys_.push_back({words.of(key.low.node()), words.of(key.high.node()), std::move(key.next)});
+  }
+}
+
+void Function::call(const std::vector<Slot*>& arguments, const std::vector<Slot*>& results) const {
+  std::vector<uint32_t> scalars = scalars_;
+  for (const Key& key : keys_) {
+    const uint64_t bits = key.next();
+    if (key.low >= 0) scalars[key.low] = static_cast<uint32_t>(bits);
+    if (key.high >= 0) scalars[key.high] = static_cast<uint32_t>(bits >> 32);
+  }
+  if (trace_->outputs().empty()) return;
+  {
+    const std::scoped_lock lock(launch_mutex());
+    std::vector<Value> held;
+    std::vector<const Node*> inputs;
+    held.reserve(argument_of_.size());
+    for (const int64_t argument : argument_of_) {
+      const Node* expected = trace_->inputs()[inputs.size()];
+      const Value& input =
+          held.emplace_back(argument < 0 ? Value(expected) : arguments[argument]->get());
+      TPU_REQUIRE(input && is_ready(input) && input.dtype() == expected->dtype &&
+                      input.shape() == expected->shape,
+                  "another thread wrote to an input of a compiled graph while it was being called");
+      inputs.push_back(input.node());
+    }
+    Invocation invocation(device_, *trace_, inputs, std::move(scalars), flags_);
+
+    const PendingSlots slots(device_);
+    std::vector<bool> donatable = trace_->donatable();
+    for (size_t i = 0; i < inputs.size(); ++i) {
+      // One reference is the slot's, and one is `held`.
+      if (donatable[i] && inputs[i]->references > 2) donatable[i] = false;
+    }
+    const std::vector<Value> outputs = invocation.launch(donatable);
+    for (size_t i = 0; i < results.size(); ++i) slots.set(*results[i], outputs[output_of_[i]]);
+  }
+  deliver_reports();
+}
+
+}  // namespace tpu::runtime

@@ -1,0 +1,102 @@
+#include "runtime/invocation.h"
+
+#include "runtime/backend.h"
+#include "runtime/data.h"
+#include "runtime/metrics.h"
+
+namespace tpu::runtime {
+
+using ir::Node;
+using ir::Trace;
+using ir::Value;
+
+Invocation::Invocation(int device, const Trace& trace, const std::vector<const Node*>& inputs,
+                       std::vector<uint32_t> scalars, const pjrt::Options& flags)
+    : device_(device),
+      trace_(trace),
+      inputs_(inputs),
+      choice_(Chooser::get().choose(trace, flags)) {
+  const std::vector<ir::Dims>& shapes = choice_.program->parameter_shapes;
+  arguments_.reserve(shapes.size());
+  for (const Node* input : inputs) {
+    const ir::Dims& expected = shapes[arguments_.size()];
+    if (data_of(input).allocation->shape() != expected) repad(input, expected);
+    allocations_.push_back(data_of(input).allocation);
+    arguments_.push_back(allocations_.back()->buffer().get());
+  }
+  scalars.insert(scalars.end(), choice_.symbol_values.begin(), choice_.symbol_values.end());
+  if (!scalars.empty()) {
+    scalars_ = upload_words(device, scalars);
+    arguments_.push_back(scalars_.get());
+  }
+  LaunchQueue::of(device).make_room();
+}
+
+std::vector<Value> Invocation::launch(const std::vector<bool>& donatable) {
+  const ProgramPtr& program = choice_.program;
+  std::vector<int64_t> donated, kept;
+  for (int64_t i = 0; i < std::ssize(donatable); ++i) {
+    if (program->donations[i] >= 0) (donatable[i] ? donated : kept).push_back(i);
+  }
+  auto [buffers, done] = program->executable.execute(Backend::get().device(device_), arguments_,
+                                                     program->result_shapes.size(), kept);
+  ++metrics().executions;
+  if (!choice_.symbol_values.empty()) ++metrics().padded_executions;
+  allocations_.clear();
+  for (const int64_t i : donated) data_of(inputs_[i]).allocation = nullptr;
+
+  pjrt::Buffer flags = trace_.checks().empty() ? pjrt::Buffer() : std::move(buffers.back());
+  const auto launched =
+      std::make_shared<Launch>(program, std::move(done), std::move(flags), trace_.checks());
+  LaunchQueue::of(device_).push(launched);
+  std::vector<Doubts> doubts = trace_doubts(launched);
+  std::vector<Value> results;
+  results.reserve(trace_.outputs().size());
+  for (const Value& output : trace_.outputs()) {
+    const size_t i = results.size();
+    results.push_back(
+        make_data(std::make_shared<Allocation>(std::move(buffers[i]), device_, output.dtype(),
+                                               program->result_shapes[i]),
+                  output.dtype(), output.shape(), std::move(doubts[i])));
+  }
+  MemoryUse::of(device_).borrow(program->temporary_bytes);
+  return results;
+}
+
+// The checks that each output depends on: this launch's, and those its inputs still wait for.
+std::vector<Doubts> Invocation::trace_doubts(const LaunchPtr& launch) const {
+  Doubts all;
+  std::vector<uint64_t> bits(trace_.nodes().size());
+  const auto doubt = [&](const Node* node, const Doubt& source) {
+    const auto index = static_cast<size_t>(std::ranges::find(all, source) - all.begin());
+    if (index == all.size()) all.push_back(source);
+    // Checks beyond 63 share a bit, so one may spoil an output that only needs another.
+    bits[Trace::position(node)] |= uint64_t{1} << std::min<size_t>(index, 63);
+  };
+  for (size_t i = 0; i < inputs_.size(); ++i) {
+    for (const Doubt& inherited : data_of(inputs_[i]).doubts) {
+      if (inherited.launch->may_violate(inherited.check)) doubt(trace_.inputs()[i], inherited);
+    }
+  }
+  for (size_t i = 0; i < trace_.checks().size(); ++i) doubt(trace_.checks()[i], {launch, i});
+
+  std::vector<Doubts> doubts(trace_.outputs().size());
+  if (all.empty()) return doubts;
+  for (const Node* node : trace_.nodes()) {
+    uint64_t& own = bits[Trace::position(node)];
+    for (const Value& operand : node->operands) own |= bits[Trace::position(operand.node())];
+  }
+  for (size_t output = 0; output < doubts.size(); ++output) {
+    const uint64_t own = bits[Trace::position(trace_.outputs()[output].node())];
+    bool violated = false;
+    for (size_t i = 0; i < all.size() && own != 0 && !violated; ++i) {
+      if ((own >> std::min<size_t>(i, 63) & 1) == 0) continue;
+      doubts[output].push_back(all[i]);
+      // One certain error is enough, and keeps the list from growing step after step.
+      violated = all[i].launch->violates(all[i].check);
+    }
+  }
+  return doubts;
+}
+
+}  // namespace tpu::runtime

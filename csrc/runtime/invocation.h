@@ -1,0 +1,32 @@
+#pragma once
+
+#include "runtime/chooser.h"
+#include "runtime/data.h"
+
+namespace tpu::runtime {
+
+// One launch of a trace, in two steps. Both need the launch lock.
+class Invocation {
+ public:
+  // May compile and wait, so other threads must be free to record. `inputs` hold the buffers for
+  // the trace's inputs, and `scalars` the words of its scalars.
+  Invocation(int device, const ir::Trace& trace, const std::vector<const ir::Node*>& inputs,
+             std::vector<uint32_t> scalars, const pjrt::Options& flags = {});
+
+  // Gives the outputs. The slots must be locked, so that what is donatable stays so.
+  std::vector<ir::Value> launch(const std::vector<bool>& donatable);
+
+ private:
+  std::vector<Doubts> trace_doubts(const LaunchPtr& launch) const;
+
+  int device_;
+  const ir::Trace& trace_;
+  const std::vector<const ir::Node*>& inputs_;
+  Choice choice_;
+  // One buffer may be two inputs with different padding, and then is replaced for the second.
+  std::vector<std::shared_ptr<const Allocation>> allocations_;
+  std::vector<PJRT_Buffer*> arguments_;
+  pjrt::Buffer scalars_;
+};
+
+}  // namespace tpu::runtime

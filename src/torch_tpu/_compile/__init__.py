@@ -1,0 +1,92 @@
+"""The backend of torch.compile. Importing this package does not import Dynamo."""
+
+import functools
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from torch_tpu import _C
+
+
+def backend(
+    graph: torch.fx.GraphModule,
+    example_inputs: Sequence[Any],
+    *,
+    mode: str | None = None,
+    options: Mapping[str, Any] | None = None,
+) -> Callable[..., Any]:
+    """Every `mode` means the same here."""
+    from torch_tpu._compile import aot
+
+    return aot.compile_graph(graph, example_inputs, options or {})
+
+
+def _is_on_device(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and value.device.type == "tpu"
+
+
+def take_over_from_inductor() -> None:
+    """Sends graphs with "tpu" tensors here, when torch.compile is given no backend.
+
+    Inductor has no hook for that, and would generate code for another backend's runtime.
+    """
+    inductor = torch._TorchCompileInductorWrapper
+    compile_with_inductor = inductor.__call__
+
+    @functools.wraps(compile_with_inductor)
+    def choose(self: Any, graph: Any, inputs: Any, **keywords: Any) -> Any:
+        nodes = graph.graph.nodes if isinstance(graph, torch.fx.GraphModule) else ()
+        values = tree_leaves([inputs, [node.meta.get("example_value") for node in nodes]])
+        if any(map(_is_on_device, values)):
+            return backend(graph, inputs)
+        return compile_with_inductor(self, graph, inputs, **keywords)
+
+    inductor.__call__ = choose  # type: ignore[method-assign, assignment]
+
+
+def allow_flex_attention(module: Any) -> None:
+    """PyTorch lists the devices that may call it, though its reference form serves any."""
+    validate = module._validate_device
+
+    def validate_others(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> None:
+        if query.device.type != "tpu":
+            validate(query, key, value)
+
+    module._validate_device = validate_others
+
+
+def export_stablehlo(
+    model: Callable[..., Any],
+    args: Sequence[Any],
+    path: str | os.PathLike[str],
+    kwargs: Mapping[str, Any] | None = None,
+) -> None:
+    """Writes the program of `model(*args, **kwargs)` for a TPU, as StableHLO text.
+
+    Its parameters are a module's parameters, its buffers, and then the tensors among the
+    arguments. Its results are the tensors that the call returns. Nothing is run, and the tensors
+    may be on any device, "meta" included.
+    """
+    is_module = isinstance(model, torch.nn.Module)
+    state: dict[str, torch.Tensor] = {}
+    if isinstance(model, torch.nn.Module):
+        state = dict([*model.named_parameters(), *model.named_buffers()])
+    given = (state, tuple(args), dict(kwargs or {}))
+
+    def tensors_of(tree: Any) -> list[Any]:
+        return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+
+    def trace(stand_ins: list[Any]) -> list[Any]:
+        unused = iter(stand_ins)
+        state, args, kwargs = tree_map_only(torch.Tensor, lambda _: next(unused), given)
+        with torch.no_grad():
+            if is_module:
+                return tensors_of(torch.func.functional_call(model, state, args, kwargs))  # type: ignore[arg-type]
+            return tensors_of(model(*args, **kwargs))
+
+    text = _C.export_stablehlo(tensors_of(given), trace)
+    with open(os.path.expanduser(path), "w") as file:
+        file.write(text)

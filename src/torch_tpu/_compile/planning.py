@@ -1,0 +1,253 @@
+"""Splits a graph of ATen ops into what one program can do and what Python must.
+
+Python runs the ops on CPU tensors, those whose sizes depend on data, control flow, and custom ops,
+which may do anything. Most graphs have none of these, and become a single segment.
+"""
+
+import collections
+import operator
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch._ops import HigherOrderOperator, OpOverload
+from torch.fx import GraphModule, Node
+from torch.fx.node import map_arg
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._pytree import tree_leaves
+
+from torch_tpu import _C
+from torch_tpu._compile.plan import DeviceSegment, Plan, Register, Segment, Step
+
+aten = torch.ops.aten
+_PURE_OPERATORS = ("flex_attention", "flex_attention_backward")
+
+
+def _tensors(nodes: Iterable[Node]) -> list[torch.Tensor]:
+    values = tree_leaves([node.meta.get("val") for node in nodes])
+    return [value for value in values if isinstance(value, torch.Tensor)]
+
+
+def _storages(nodes: Iterable[Node]) -> set[StorageWeakRef]:
+    return {
+        StorageWeakRef(x.untyped_storage()) for x in _tensors(nodes) if x.layout == torch.strided
+    }
+
+
+def _device_of(nodes: Iterable[Node]) -> torch.device | None:
+    return next((x.device for x in _tensors(nodes) if x.device.type == "tpu"), None)
+
+
+def is_random(node: Node) -> bool:
+    return (
+        isinstance(node.target, OpOverload)
+        and torch.Tag.nondeterministic_seeded in node.target.tags
+    )
+
+
+def items_of(node: Node) -> list[Node]:
+    return [user for user in node.users if user.target is operator.getitem]
+
+
+def _writes(node: Node) -> bool:
+    return isinstance(node.target, OpOverload) and node.target._schema.is_mutable
+
+
+def _takes_strides(node: Node) -> bool:
+    return isinstance(node.target, OpOverload) and "as_strided" in node.target.name()
+
+
+# These two are steps of plans.
+
+
+def with_strides(x: torch.Tensor, strides: list[int]) -> torch.Tensor:
+    return (
+        x if list(x.stride()) == list(strides) else x.new_empty_strided(x.shape, strides).copy_(x)
+    )
+
+
+def after(x: torch.Tensor, anchor: torch.Tensor) -> torch.Tensor:
+    return _C.after(x, anchor)
+
+
+def _insert_before(user: Node, function: Any, x: Node, *others: Any) -> Node:
+    with user.graph.inserting_before(user):
+        inserted = user.graph.call_function(function, (x, *others))
+    inserted.meta["val"] = x.meta["val"]
+    return inserted
+
+
+def _allow_other_strides(graph: torch.fx.Graph) -> None:
+    """The strides of our outputs are not always those that tracing predicted."""
+    for node in list(graph.nodes):
+        if node.target in (aten.view.default, aten._unsafe_view.default):
+            node.target = aten.reshape.default
+        elif node.target is aten._assert_tensor_metadata.default:
+            graph.erase_node(node)
+        elif _takes_strides(node) and (source := node.all_input_nodes[0]).op != "placeholder":
+            value = source.meta["val"]
+            if all(isinstance(stride, int) for stride in value.stride()) and not value._is_view():
+                node.replace_input_with(
+                    source, _insert_before(node, with_strides, source, value.stride())
+                )
+
+
+def _hold_back_recomputation(graph: torch.fx.Graph) -> None:
+    """XLA would otherwise be free to recompute all the checkpointed regions first."""
+    gradients: set[Node] = set()
+    latest = None
+    held: dict[tuple[Node, Node], Node] = {}
+    for node in list(graph.nodes):
+        if node.name.startswith("tangents") or not gradients.isdisjoint(node.all_input_nodes):
+            gradients.add(node)
+            if isinstance(node.meta.get("val"), torch.Tensor) and _device_of([node]):
+                latest = node
+        elif latest and node.op == "call_function" and "recompute" in node.meta:
+            for saved in node.all_input_nodes:
+                if saved.op == "placeholder" and _device_of([saved]) == _device_of([latest]):
+                    if (saved, latest) not in held:
+                        held[saved, latest] = _insert_before(node, after, saved, latest)
+                    node.replace_input_with(saved, held[saved, latest])
+
+
+def _belongs_on_device(node: Node) -> bool | None:
+    """None for arithmetic on sizes and for unpacking, which can go anywhere."""
+    target = node.target
+    if target in (with_strides, after):
+        return _device_of([node]) is not None
+    if isinstance(target, HigherOrderOperator):
+        return target.name() in _PURE_OPERATORS and _device_of([node]) is not None
+    if not isinstance(target, OpOverload):
+        return None
+    changes_layout = torch.Tag.inplace_view in target.tags
+    reads_data = (
+        node.meta.get("unbacked_bindings") or torch.Tag.data_dependent_output in target.tags
+    )
+    if target.namespace not in ("aten", "prims") or changes_layout or reads_data:
+        return False
+    if _tensors([node]):
+        return _device_of([node]) is not None and all(
+            x.layout == torch.strided for x in _tensors([node, *node.all_input_nodes])
+        )
+    return (
+        True
+        if _device_of(node.all_input_nodes)
+        and (_writes(node) or target.overloadpacket is aten._assert_async)
+        else None
+    )
+
+
+def _stages(graph: torch.fx.Graph) -> dict[int, list[Node]]:
+    """Python runs the even ones, and the device the odd ones. Each node goes as early as it can."""
+    stage_of: dict[Node, int] = {}
+    stages = collections.defaultdict(list)
+    for node in graph.nodes:
+        stage = max((stage_of[source] for source in node.all_input_nodes), default=0)
+        if node.op == "call_function":
+            if _writes(node):
+                stage = max(stages, default=0)
+            on_device = _belongs_on_device(node)
+            if on_device is not None and on_device != (stage % 2 == 1):
+                stage += 1
+            stages[stage].append(node)
+        stage_of[node] = stage
+    return dict(sorted(stages.items()))
+
+
+def _pinned_storages(graph: torch.fx.Graph, is_backward: bool) -> set[StorageWeakRef]:
+    """Those that must be used where they lie, since a copy of a part would not do."""
+    output = graph.output_node()
+    roles = output.meta.get("desc") or [None] * len(output.args[0])  # type: ignore[arg-type]
+    pinned = [
+        node
+        for node, role in zip(output.args[0], roles, strict=True)  # type: ignore[arg-type]
+        if isinstance(node, Node) and not type(role).__name__.startswith("SavedForBackwards")
+    ]
+    for node in graph.nodes:
+        # Saved activations lie where the forward graph put them, which is always the same place.
+        saved = (
+            is_backward
+            and node.op == "placeholder"
+            and not node.name.startswith(("primals", "tangents"))
+        )
+        if saved:
+            pinned.append(node)
+        elif _takes_strides(node) or (_writes(node) and isinstance(node.args[0], Node)):
+            pinned.append(node.all_input_nodes[0])
+        elif _writes(node):
+            pinned += node.all_input_nodes
+    return _storages(pinned)
+
+
+def _is_subgraph(node: Node) -> bool:
+    return isinstance(node.meta.get("constant"), torch.nn.Module)
+
+
+def _reference(node: Node, number: dict[Node, int]) -> Any:
+    return node.meta["constant"] if _is_subgraph(node) else Register(number[node])
+
+
+def _sources(node: Node) -> list[Node]:
+    return [source for source in node.all_input_nodes if not _is_subgraph(source)]
+
+
+def _step(node: Node, number: dict[Node, int]) -> Step:
+    target: Any = node.target
+    if isinstance(target, OpOverload):
+        target = str(target)
+    elif isinstance(target, HigherOrderOperator):
+        target = f"higher_order.{target.name()}"
+    arguments: Any = map_arg((node.args, node.kwargs), lambda source: _reference(source, number))
+    frames = (node.meta.get("stack_trace") or "  an unknown line").strip("\n")
+    return Step(target, arguments, number[node], frames)
+
+
+def plan(module: GraphModule, is_backward: bool) -> Plan:
+    graph = torch.fx.Graph()
+    graph.output(graph.graph_copy(module.graph, {})).meta = module.graph.output_node().meta
+    pinned = _pinned_storages(graph, is_backward)
+    _allow_other_strides(graph)
+    if is_backward:
+        _hold_back_recomputation(graph)
+
+    order = {"placeholder": 0, "get_attr": 1}
+    number = {
+        node: i
+        for i, node in enumerate(sorted(graph.nodes, key=lambda node: order.get(node.op, 2)))
+    }
+    constants = [node for node in graph.nodes if node.op == "get_attr"]
+    for node in constants:
+        node.meta["constant"] = operator.attrgetter(node.target)(module)
+    needed = set(graph.output_node().all_input_nodes)
+    segments: list[Segment] = []
+    for stage, nodes in reversed(_stages(graph).items()):
+        members = set(nodes)
+        inputs = list(
+            dict.fromkeys(
+                source for node in nodes for source in _sources(node) if source not in members
+            )
+        )
+        outputs = [number[node] for node in nodes if node in needed]
+        last_uses = [number[node] for node in inputs if node not in needed]
+        needed.update(inputs)
+
+        steps = [_step(node, number) for node in nodes]
+        kept = set(outputs)
+        for node, step in zip(reversed(nodes), reversed(steps), strict=True):
+            step.last_uses = [number[x] for x in (node, *_sources(node)) if number[x] not in kept]
+            kept.update(step.last_uses)
+
+        parts = (steps, [number[node] for node in inputs], outputs, last_uses)
+        if stage % 2 == 0:
+            segments.insert(0, Segment(*parts))
+            continue
+        movable = [pinned.isdisjoint(_storages([node])) for node in inputs]
+        on_host = [
+            place
+            for place, node in enumerate(inputs)
+            if _tensors([node]) and not _device_of([node])
+        ]
+        device = _device_of([*nodes, *inputs]) or torch.device("tpu")
+        segments.insert(0, DeviceSegment(*parts, device, movable, on_host))
+    results: Any = map_arg(graph.output_node().args[0], lambda node: Register(number[node]))
+    return Plan([node.meta["constant"] for node in constants], segments, list(results))

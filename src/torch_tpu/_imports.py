@@ -1,0 +1,59 @@
+"""Adapts a module when it is imported, so that importing torch need not import it."""
+
+import importlib.abc
+import importlib.machinery
+import importlib.util
+import sys
+import threading
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+Adapter = Callable[[Any], None]
+
+
+class _Loader:
+    """Stands in for a module's own loader until the module runs."""
+
+    def __init__(self, loader: Any, adapt: Adapter) -> None:
+        self._loader, self._adapt = loader, adapt
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def exec_module(self, module: Any) -> None:
+        module.__loader__ = module.__spec__.loader = self._loader
+        self._loader.exec_module(module)
+        self._adapt(module)
+
+
+class _Finder(importlib.abc.MetaPathFinder):
+    def __init__(self) -> None:
+        self.adapters: dict[str, Adapter] = {}
+        self._thread = threading.local()
+
+    def find_spec(
+        self, name: str, path: Any = None, target: ModuleType | None = None
+    ) -> importlib.machinery.ModuleSpec | None:
+        if name not in self.adapters or getattr(self._thread, "asking", None) == name:
+            return None
+        self._thread.asking = name
+        try:
+            spec = importlib.util.find_spec(name)
+        finally:
+            self._thread.asking = None
+        if spec is not None and name not in sys.modules:
+            spec.loader = _Loader(spec.loader, self.adapters[name])  # type: ignore[assignment]
+        return spec
+
+
+_finder = _Finder()
+
+
+def when_imported(name: str, adapt: Adapter) -> None:
+    if name in sys.modules:
+        adapt(sys.modules[name])
+        return
+    _finder.adapters[name] = adapt
+    if _finder not in sys.meta_path:
+        sys.meta_path.insert(0, _finder)

@@ -1,0 +1,104 @@
+"""8-bit products and models, and the layouts that the device refuses."""
+
+import pytest
+import tiny_models
+import torch
+from support import EXACT, compare
+
+FLOAT8 = [torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz]
+INTEGERS = [torch.int8, torch.uint8, torch.int16, torch.int32]
+
+
+def int8(*shape):
+    return torch.randint(-128, 128, shape, dtype=torch.int8)
+
+
+def test_integer_product_accumulates_in_32_bits():
+    compare(lambda device, a, b: torch._int_mm(a, b), int8(24, 512), int8(512, 16), **EXACT)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_weight_only_product(dtype):
+    x, weight, scales = torch.randn(3, 64).to(dtype), int8(16, 64), (torch.rand(16) / 99).to(dtype)
+    actual = torch._weight_int8pack_mm(x.to("tpu"), weight.to("tpu"), scales.to("tpu"))
+    exact = x.double() @ weight.double().T * scales.double()
+    torch.testing.assert_close(actual.cpu(), exact.to(dtype))
+
+
+@pytest.mark.parametrize("by_rows", [False, True])
+@pytest.mark.parametrize("dtype", FLOAT8[:2])
+def test_scaled_product(dtype, by_rows):
+    a, b = torch.randn(16, 32).to(dtype), torch.randn(48, 32).to(FLOAT8[0])
+    left, right = (torch.rand(16, 1), torch.rand(1, 48)) if by_rows else torch.rand(2)
+    operands = [x.to("tpu") for x in (a, b.T, left, right)]
+    actual = torch._scaled_mm(*operands, out_dtype=torch.float32)
+    torch.testing.assert_close(actual.cpu(), a.float() @ b.float().T * left * right)
+
+
+@pytest.mark.parametrize("dtype", FLOAT8)
+def test_float8_rounds_and_moves_as_on_the_cpu(dtype):
+    def program(device, x):
+        narrow = x.to(dtype)
+        return torch.cat([narrow.T, narrow[:2].T], 1).float(), narrow.view(torch.uint8)
+
+    compare(program, torch.randn(40, 50) * torch.logspace(-4, 1.5, 50), **EXACT)
+
+
+@pytest.mark.parametrize("dtype", INTEGERS)
+def test_narrow_integers_wrap_and_promote(dtype):
+    def program(device, a, b):
+        return a * b, a - b, a // b, a % b, a >> 2, a.sum(), a.cumsum(0), a.sort(stable=True)[:], a @ b.T
+
+    compare(program, int8(9, 7).to(dtype), (int8(9, 7) | 1).to(dtype), **EXACT)
+
+
+@pytest.mark.parametrize("dtype", [torch.uint16, torch.uint32, torch.uint64])
+def test_wide_unsigned_integers_convert_and_compare(dtype):
+    def program(device, x):
+        y = x.to(dtype)
+        return y.T.contiguous(), y.double(), y == y[0], y * y
+
+    compare(program, torch.randint(1 << 40, (5, 6)), **EXACT)
+
+
+def test_torchaos_int8_llama():
+    from torchao.quantization import Int8WeightOnlyConfig, quantize_
+
+    def program(device, model, tokens):
+        quantize_(model, Int8WeightOnlyConfig())
+        assert model.lm_head.weight.qdata.dtype == torch.int8
+        with torch.no_grad():
+            return model(tokens).logits, model.generate(tokens, max_new_tokens=4)
+
+    compare(program, tiny_models.llama().eval(), tiny_models.tokens(2, 6), atol=1e-3)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "attempt",
+    [
+        lambda x: x.to("tpu").to_sparse(),
+        lambda x: x.to("tpu").to_sparse_csr(),
+        lambda x: x.to_sparse_csr().to("tpu"),
+        lambda x: x.to_sparse().to("tpu") @ x.to("tpu"),
+        lambda x: torch.quantize_per_tensor(x.to("tpu"), 0.1, 0, torch.qint8),
+        lambda x: torch.quantize_per_tensor(x, 0.1, 0, torch.qint8).to("tpu"),
+        lambda x: torch.empty(2, dtype=torch.quint8, device="tpu"),
+    ],
+)
+def test_sparse_layouts_and_qint_dtypes_are_refused(attempt, monkeypatch):
+    monkeypatch.setenv("TORCH_TPU_FALLBACK", "warn")
+    with pytest.raises(NotImplementedError, match='device "tpu" does not support'):
+        attempt(torch.eye(3))
+
+
+@pytest.mark.parametrize("table", [torch.nn.Embedding, torch.nn.EmbeddingBag])
+def test_embeddings_have_sparse_gradients(table):
+    def program(device, table, rows):
+        for _ in range(2):
+            table(rows).square().sum().backward()
+        grad = table.weight.grad.coalesce()
+        torch.optim.SGD(table.parameters(), lr=0.1).step()
+        return grad.indices(), grad.values(), table.weight
+
+    compare(program, table(50, 4, sparse=True), torch.tensor([[1, 7, 7], [49, 1, 0]]))
