@@ -34,7 +34,10 @@ def report_overhead() -> None:
         return lambda *arguments: arguments[:1]
 
     backends: list[Any] = ["tpu", nothing]
-    whole, dynamo = (microseconds(functools.partial(torch.compile(total, backend=backend), inputs)) for backend in backends)
+    whole, dynamo = (
+        microseconds(functools.partial(torch.compile(total, backend=backend), inputs))
+        for backend in backends
+    )
     print(f"a call with 300 inputs: {whole:.0f} us, of which Dynamo takes {dynamo:.0f}")
 
 
@@ -45,7 +48,13 @@ def layer(x: Tensor, up: Tensor, down: Tensor) -> Tensor:
 def peak_megabytes(compiled: bool, call: Callable[..., Tensor]) -> float:
     """Above the weights and the input. Temporaries are counted as the compiler reports them."""
     x = torch.randn(4096, 128).to("tpu")
-    weights = [[(torch.randn(shape) / 50).to("tpu").requires_grad_() for shape in ((128, 1024), (1024, 128))] for _ in range(12)]
+    weights = [
+        [
+            (torch.randn(shape) / 50).to("tpu").requires_grad_()
+            for shape in ((128, 1024), (1024, 128))
+        ]
+        for _ in range(12)
+    ]
 
     def loss(x: Tensor) -> Tensor:
         for up, down in weights:
@@ -64,7 +73,9 @@ def main() -> None:
         plain = peak_megabytes(compiled, layer)
         saved = peak_megabytes(compiled, functools.partial(checkpoint, layer, use_reentrant=False))
         mode = "compiled" if compiled else "eager"
-        print(f"peak of a training step, {mode}: {plain:.0f} MB, and {saved:.0f} with checkpointing")
+        print(
+            f"peak of a training step, {mode}: {plain:.0f} MB, and {saved:.0f} with checkpointing"
+        )
 
 
 if __name__ == "__main__":

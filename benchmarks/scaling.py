@@ -49,7 +49,9 @@ def main() -> None:
     print(f"{'ms':22}{'tpu 1e5':>9}{'1e6':>9}{'growth':>8}{'cpu 1e5':>12}{'1e6':>9}{'growth':>8}")
     for name, op in OPS.items():
         row = [[milliseconds(op, size, device) for size in SIZES] for device in ("tpu", "cpu")]
-        print(f"{name:22}" + "   ".join(f"{a:9.2f}{b:9.2f}{b / a:8.1f}" for a, b in row), flush=True)
+        print(
+            f"{name:22}" + "   ".join(f"{a:9.2f}{b:9.2f}{b / a:8.1f}" for a, b in row), flush=True
+        )
 
 
 if __name__ == "__main__":

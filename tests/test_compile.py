@@ -58,7 +58,10 @@ def test_the_default_backend_comes_here(mode):
 
 def test_cpu_tensors_still_go_to_inductor(monkeypatch):
     graphs = []
-    monkeypatch.setattr("torch._inductor.compile_fx.compile_fx", lambda graph, *_, **__: graphs.append(graph) or graph)
+    monkeypatch.setattr(
+        "torch._inductor.compile_fx.compile_fx",
+        lambda graph, *_, **__: graphs.append(graph) or graph,
+    )
     torch.compile(block)(torch.ones(2, 2), torch.ones(2, 2))
     torch.compile(block)(*on_device((2, 2), (2, 2)))
     assert len(graphs) == 1
@@ -164,6 +167,23 @@ def test_a_view_at_a_new_offset_does_not_recompile():
     assert_settled(counts, after_step=2)
 
 
+def test_synchronize_leaves_no_work_for_a_later_read():
+    compiled, inputs = whole(block), on_device((4, 8), (8, 8))
+    y = compiled(*inputs)
+    with counting() as grown:
+        result = y.cpu()
+    assert grown["executions"] == 0
+    torch.testing.assert_close(result, block(*to_host(inputs)))
+
+
+def test_asking_about_the_device_does_not_break_the_graph():
+    def function(x):
+        return x + torch.tpu.device_count() + len(torch.tpu.platform()) + torch.tpu.is_available()
+
+    (x,) = on_device((2,))
+    assert whole(function)(x).tolist() == function(x).tolist()
+
+
 def test_graph_breaks():
     def function(x):
         y = x.sin()
@@ -174,7 +194,9 @@ def test_graph_breaks():
 
 
 def test_sizes_that_depend_on_the_data():
-    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True, capture_scalar_outputs=True):
+    with torch._dynamo.config.patch(
+        capture_dynamic_output_shape_ops=True, capture_scalar_outputs=True
+    ):
         compare_compiled(lambda x: x[x > 0].exp() * (x < 0).sum().item(), leaf(9))
 
 
@@ -280,7 +302,9 @@ def test_flex_attention(compiler):
             y = F.scaled_dot_product_attention(q, k, v, bias)
         else:
             mask = flex.create_block_mask(lambda b, h, i, j: i >= j, None, None, 32, 32, device)
-            y = compiler(flex.flex_attention)(q, k, v, lambda s, b, h, i, j: s + slopes[h] * (i - j), mask)
+            y = compiler(flex.flex_attention)(
+                q, k, v, lambda s, b, h, i, j: s + slopes[h] * (i - j), mask
+            )
         return y, torch.autograd.grad(y.sin().sum(), inputs)
 
     compare(program, *torch.randn(3, 1, 2, 32, 16), torch.tensor([-0.1, -0.2]), atol=1e-4)
@@ -304,7 +328,9 @@ def test_checkpointing_lowers_peak_memory(compiler):
         return peak_growth(step), to_host(grads)
 
     (x,) = on_device((2048, 32))
-    weights = [[(w / 30).requires_grad_() for w in on_device((32, 512), (512, 32))] for _ in range(8)]
+    weights = [
+        [(w / 30).requires_grad_() for w in on_device((32, 512), (512, 32))] for _ in range(8)
+    ]
     plain, expected = measure(layer)
     saved, actual = measure(functools.partial(checkpoint, layer, use_reentrant=False))
     torch.testing.assert_close(actual, expected)
@@ -349,7 +375,12 @@ def test_export_writes_a_program_and_runs_nothing(tmp_path):
         torch.tpu.export_stablehlo(model, [torch.empty(7, 3)], tmp_path / "my model.mlir")
     text = (tmp_path / "my model.mlir").read_text()
     signature = next(line for line in text.splitlines() if "@main" in line)
-    assert [part.partition(">")[0] for part in signature.split("tensor<")[1:]] == ["5x3xf32", "5xf32", "7x3xf32", "7x5xf32"]
+    assert [part.partition(">")[0] for part in signature.split("tensor<")[1:]] == [
+        "5x3xf32",
+        "5xf32",
+        "7x3xf32",
+        "7x5xf32",
+    ]
     assert "stablehlo.tanh" in text and grown["executions"] == grown["programs"] == 0
 
 
@@ -359,11 +390,13 @@ def test_a_second_process_compiles_nothing_and_skips_aot_autograd(tmp_path):
         from torch._dynamo.utils import counters
         torch.manual_seed(0)
         model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Dropout()).to("tpu")
-        model.compile()
-        model(torch.ones(2, 4).to("tpu")).sum().backward()
+        torch.compile(model)(torch.ones(2, 4).to("tpu")).sum().backward()
         print(model[0].weight.grad.tolist())
         print(torch.tpu.metrics()["compilations"], counters["aot_autograd"]["autograd_cache_hit"])
     """
-    caches = {"TORCH_TPU_CACHE_DIR": tmp_path / "ours", "TORCHINDUCTOR_CACHE_DIR": tmp_path / "torch"}
+    caches = {
+        "TORCH_TPU_CACHE_DIR": tmp_path / "ours",
+        "TORCHINDUCTOR_CACHE_DIR": tmp_path / "torch",
+    }
     first, second = (run_python(script, **caches).stdout.splitlines() for _ in range(2))
     assert first[0] == second[0] and first[1].endswith(" 0") and second[1] == "0 1"

@@ -26,11 +26,17 @@ MODELS = [
     (tiny_models.gpt2, text),
     (tiny_models.bert, text),
     (tiny_models.resnet, lambda: {"pixel_values": torch.randn(4, 3, 16, 16)}),
-    pytest.param(large_resnet, lambda: {"pixel_values": torch.randn(2, 3, 64, 64)}, marks=pytest.mark.slow),
+    pytest.param(
+        large_resnet, lambda: {"pixel_values": torch.randn(2, 3, 64, 64)}, marks=pytest.mark.slow
+    ),
     (tiny_models.unet, lambda: {"sample": noise(3), "timestep": torch.tensor([3, 500])}),
     (
         lambda: tiny_models.diffusion_transformer().eval(),
-        lambda: {"hidden_states": noise(4), "timestep": torch.tensor([3, 50]), "class_labels": torch.tensor([1, 2])},
+        lambda: {
+            "hidden_states": noise(4),
+            "timestep": torch.tensor([3, 50]),
+            "class_labels": torch.tensor([1, 2]),
+        },
     ),
 ]
 
@@ -52,7 +58,9 @@ def test_outputs_gradients_and_buffers_match_eager_mode(build, make_inputs, unve
 @pytest.mark.parametrize("config", [None, hf.CompileConfig()], ids=["default", "user's"])
 def test_generate_with_a_static_cache(config):
     def program(device, model, prompt):
-        options = {"cache_implementation": "static", "compile_config": config} if device == "tpu" else {}
+        options = (
+            {"cache_implementation": "static", "compile_config": config} if device == "tpu" else {}
+        )
         return model.generate(prompt, min_new_tokens=6, max_new_tokens=6, **options)
 
     compare(program, tiny_models.llama().eval(), tiny_models.tokens(1, 5))
@@ -64,7 +72,13 @@ def test_trainer_compiles(tmp_path, unverified):
         torch.manual_seed(0)
         data = [{"input_ids": row, "labels": row} for row in tiny_models.tokens(12, 8)]
         arguments = hf.TrainingArguments(
-            tmp_path, per_device_train_batch_size=4, num_train_epochs=1, learning_rate=1e-2, logging_steps=1, save_strategy="no", **settings
+            tmp_path,
+            per_device_train_batch_size=4,
+            num_train_epochs=1,
+            learning_rate=1e-2,
+            logging_steps=1,
+            save_strategy="no",
+            **settings,
         )
         trainer = hf.Trainer(tiny_models.gpt2(), arguments, train_dataset=data)
         trainer.train()
@@ -79,7 +93,9 @@ def test_a_diffusion_pipeline_settles_by_its_second_step(unverified):
     import diffusers
 
     decoder = diffusers.AutoencoderKL(block_out_channels=(8,), norm_num_groups=4)
-    pipe = diffusers.DiTPipeline(tiny_models.diffusion_transformer().eval(), decoder.eval(), diffusers.DDIMScheduler())
+    pipe = diffusers.DiTPipeline(
+        tiny_models.diffusion_transformer().eval(), decoder.eval(), diffusers.DDIMScheduler()
+    )
 
     def sample(seed):
         generator = torch.Generator().manual_seed(seed)

@@ -84,7 +84,6 @@ def test_a_device_that_does_not_exist_raises():
 def test_unsupported_dtypes_raise():
     with pytest.raises(NotImplementedError, match="dtype"):
         torch.empty(2, dtype=torch.bits8, device="tpu")
-    
 
 
 def test_the_fallback_can_be_forbidden():

@@ -1,4 +1,4 @@
-"""A seeded slice of `make conformance`: a few samples of every entry, and some of its other checks."""
+"""A seeded slice of `make conformance`: a few samples of every entry, and some other checks."""
 
 import zlib
 

@@ -100,7 +100,9 @@ ENDS = {
     "log cumsum exp": lambda x: x.logcumsumexp(1),
     "fourier": lambda x: torch.fft.irfft(torch.fft.rfft(fixed(x)) * 1j),
     "trained convolution": lambda x: F.conv1d(fixed(x), fixed(x)[:, :, :2] / 8),
-    "solve": lambda x: torch.linalg.solve(fixed(x).mT @ fixed(x) + torch.eye(4, device=x.device), fixed(x).mT),
+    "solve": lambda x: torch.linalg.solve(
+        fixed(x).mT @ fixed(x) + torch.eye(4, device=x.device), fixed(x).mT
+    ),
     "attention": attention,
     "causal attention": lambda x: attention(x, is_causal=True),
     "masked attention": lambda x: attention(x, attn_mask=(x @ x.mT)[:, None] >= 0),

@@ -47,7 +47,17 @@ def test_float8_rounds_and_moves_as_on_the_cpu(dtype):
 @pytest.mark.parametrize("dtype", INTEGERS)
 def test_narrow_integers_wrap_and_promote(dtype):
     def program(device, a, b):
-        return a * b, a - b, a // b, a % b, a >> 2, a.sum(), a.cumsum(0), a.sort(stable=True)[:], a @ b.T
+        return (
+            a * b,
+            a - b,
+            a // b,
+            a % b,
+            a >> 2,
+            a.sum(),
+            a.cumsum(0),
+            a.sort(stable=True)[:],
+            a @ b.T,
+        )
 
     compare(program, int8(9, 7).to(dtype), (int8(9, 7) | 1).to(dtype), **EXACT)
 
@@ -59,6 +69,32 @@ def test_wide_unsigned_integers_convert_and_compare(dtype):
         return y.T.contiguous(), y.double(), y == y[0], y * y
 
     compare(program, torch.randint(1 << 40, (5, 6)), **EXACT)
+
+
+@pytest.mark.parametrize("channels", [None, 1])
+def test_learned_fake_quantisation(channels):
+    def program(device, *inputs):
+        inputs = [x.requires_grad_() for x in inputs]
+        if channels is None:
+            y = torch._fake_quantize_learnable_per_tensor_affine(*inputs, -8, 7, 0.5)
+        else:
+            y = torch._fake_quantize_learnable_per_channel_affine(*inputs, channels, -8, 7, 0.5)
+        return y, torch.autograd.grad(y.sin().sum(), inputs)
+
+    count = 1 if channels is None else 5
+    compare(program, torch.randn(9, 5), torch.rand(count) / 5 + 0.1, torch.randn(count) * 3)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("kind", ["activation", "weight"])
+def test_the_observers_of_quantisation_aware_training(kind):
+    def program(device, observer, batches):
+        outputs = [observer(x) for x in batches[:3]]
+        observer.disable_observer()
+        return outputs, observer(batches[3]), list(observer.buffers())
+
+    observer = getattr(torch.ao.quantization.get_default_qat_qconfig("x86"), kind)()
+    compare(program, observer, torch.randn(4, 6, 20))
 
 
 def test_torchaos_int8_llama():
@@ -79,7 +115,7 @@ def test_torchaos_int8_llama():
     [
         lambda x: x.to("tpu").to_sparse(),
         lambda x: x.to("tpu").to_sparse_csr(),
-        lambda x: x.to_sparse_csr().to("tpu"),
+        lambda x: x.to_sparse_csr().to("tpu").relu(),
         lambda x: x.to_sparse().to("tpu") @ x.to("tpu"),
         lambda x: torch.quantize_per_tensor(x.to("tpu"), 0.1, 0, torch.qint8),
         lambda x: torch.quantize_per_tensor(x, 0.1, 0, torch.qint8).to("tpu"),

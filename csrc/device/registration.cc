@@ -21,6 +21,7 @@ void register_backend() {
   register_tensor_ops(aten);
   register_copy_ops(aten);
   register_lowerings(aten);
+  refuse_conversions(aten);
   register_fallback(library("_", c10::DispatchKey::PrivateUse1));
   register_sparse(library("aten", c10::DispatchKey::SparsePrivateUse1),
                   library("_", c10::DispatchKey::SparsePrivateUse1));

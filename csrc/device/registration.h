@@ -18,6 +18,7 @@ void register_lowerings(torch::Library& aten);
 void register_fallback(torch::Library& all);
 void register_sparse(torch::Library& aten, torch::Library& all);
 void register_refusal(torch::Library& all);
+void refuse_conversions(torch::Library& aten);
 void register_autocast(torch::Library& aten, torch::Library& all);
 
 }  // namespace tpu::device

@@ -37,9 +37,8 @@ using c10::Scalar;
 void refuse(const c10::OperatorHandle& op, c10::Stack* /*stack*/) {
   TORCH_CHECK_NOT_IMPLEMENTED(
       false, c10::toString(op.operator_name()),
-      " got a sparse, quantized or nested tensor, which device \"tpu\" does not support, but for "
-      "the sparse "
-      "gradients of embeddings. Use a dense tensor, or keep this one on the CPU");
+      " involves a sparse, quantized or nested tensor, which device \"tpu\" does not support, but "
+      "for the sparse gradients of embeddings. Use a dense tensor, or keep this one on the CPU");
 }
 
 Tensor sparse_like(const Tensor& model, const Tensor& indices, const Tensor& values,
@@ -113,6 +112,15 @@ Tensor to_dense(const Tensor& self, std::optional<c10::ScalarType> /*type*/,
 
 void register_refusal(torch::Library& all) {
   all.fallback(torch::CppFunction::makeFromBoxedFunction<refuse>());
+}
+
+void refuse_conversions(torch::Library& aten) {
+  for (const char* op :
+       {"_to_sparse", "_to_sparse.sparse_dim", "_to_sparse_csr", "_to_sparse_csc", "_to_sparse_bsr",
+        "_to_sparse_bsc", "quantize_per_tensor", "quantize_per_tensor.tensor_qparams",
+        "quantize_per_tensor.tensors", "quantize_per_tensor_dynamic", "quantize_per_channel"}) {
+    aten.impl(op, torch::CppFunction::makeFromBoxedFunction<refuse>());
+  }
 }
 
 void register_sparse(torch::Library& aten, torch::Library& all) {

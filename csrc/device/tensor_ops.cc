@@ -37,6 +37,19 @@ Tensor empty_strided_op(IntArrayRef sizes, IntArrayRef strides, std::optional<c1
   return empty_strided(sizes, strides, c10::dtype_or_default(type), checked_device(device, pinned));
 }
 
+// Derivatives use these. They are never written, and so never get a buffer.
+Tensor zero_tensor(IntArrayRef sizes, std::optional<c10::ScalarType> type,
+                   std::optional<c10::Layout> layout, std::optional<c10::Device> device,
+                   std::optional<bool> pinned) {
+  const Tensor model = empty_op(sizes, type, layout, device, pinned, {});
+  Tensor zeros = at::detail::make_tensor<c10::TensorImpl>(
+      c10::Storage(model.storage()),
+      c10::DispatchKeySet({c10::DispatchKey::PrivateUse1, c10::DispatchKey::ZeroTensor}),
+      model.dtype());
+  zeros.unsafeGetTensorImpl()->set_sizes_contiguous(sizes);
+  return zeros;
+}
+
 // Null strides mean contiguous ones. The storage grows first, so a failure changes nothing.
 void set_geometry(const Tensor& self, IntArrayRef sizes, IntArrayRef strides, int64_t offset) {
   at::detail::check_size_nonnegative(sizes);
@@ -89,6 +102,7 @@ void record_stream(Tensor& /*self*/, c10::Stream /*stream*/) {}
 void register_tensor_ops(torch::Library& aten) {
   aten.impl("empty.memory_format", empty_op);
   aten.impl("empty_strided", empty_strided_op);
+  aten.impl("_efficientzerotensor", zero_tensor);
   aten.impl("resize_", resize);
   aten.impl("set_", set_empty);
   aten.impl("set_.source_Storage",

@@ -40,7 +40,11 @@ Value range(Call& call, const Scalar& start, const Scalar& end, const Scalar& st
 Value spaced(const Call& call, const Scalar& start, const Scalar& end, int64_t steps) {
   TORCH_CHECK(steps >= 0, "number of steps must be non-negative");
   const DType dtype = is(call.dtype(), kInexact) ? wide(call.dtype()) : DType::F64;
-  return linspace(to_value(start, dtype), to_value(end, dtype), steps);
+  // As in PyTorch, two ends are numbers of the result's dtype.
+  const auto rounded = [&](const Scalar& x) {
+    return convert(to_value(x, steps > 1 ? call.dtype() : dtype), dtype);
+  };
+  return linspace(rounded(start), rounded(end), steps);
 }
 
 // The rows and then the columns of a triangle's elements.
@@ -129,9 +133,7 @@ const OpFamily kArrange([] {
   lower("arange.start_out", arange);
   lower("range.out", range);
   lower("linspace.out", [](Call& call, const Scalar& start, const Scalar& end, int64_t steps) {
-    const bool whole = is(call.dtype(), kInteger);
-    return fill_output(
-        call, spaced(call, whole ? start.toLong() : start, whole ? end.toLong() : end, steps));
+    return fill_output(call, spaced(call, start, end, steps));
   });
   lower("logspace.out",
         [](Call& call, const Scalar& start, const Scalar& end, int64_t steps, double base) {

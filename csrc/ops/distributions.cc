@@ -125,6 +125,28 @@ Value gamma_slope(V a, V x, V digamma) {
                    (lead - (sums[3] - 1) / below) / below);
 }
 
+// The same for a sample of Beta(a, total - a), over 1 - x, from the continued fraction of the
+// incomplete beta function. Beyond the mean, that of 1 - x converges faster. `shift` is the
+// digamma of `total` less that of `a`.
+Value beta_slope(V x, V a, V total, V shift) {
+  const Value low = x < (a + 1) / (total + 2), y = where(low, x, 1 - x);
+  const Value p = where(low, a, total - a), q = total - p, dp = convert(low, x.dtype());
+  const Value turns = amax(ceil(20 + 2 * sqrt(where(isfinite(total), abs(total), 0))));
+  const Value zero = zeros(y.shape(), y.dtype());
+  const Values tail = for_loop(turns, {zero, zero}, [&](V turn, const Values& rest) {
+    const Value k = turns - turn, m = k - 1, r = p + 2 * k;
+    const Value unit = k * y / ((r - 1) * r), even = unit * (q - k);
+    const Value d_even = unit * (1 - dp) - even * dp * (1 / (r - 1) + 1 / r);
+    const Value odd = -(p + m) * (total + m) * y / ((r - 2) * (r - 1));
+    const Value d_odd = odd * (1 / (total + m) + dp * (1 / (p + m) - 1 / (r - 2) - 1 / (r - 1)));
+    const Value inner = even / (1 + rest[0]), d_inner = (d_even - inner * rest[1]) / (1 + rest[0]);
+    const Value outer = odd / (1 + inner);
+    return Values{outer, (d_odd - outer * d_inner) / (1 + inner)};
+  });
+  const Value fraction = 1 / (1 + tail[0]);
+  return where(low, -x, x) / p * fraction * (log(x) + shift - dp / p - fraction * tail[1]);
+}
+
 // For the distributions that are a function of one uniform number.
 template <class Quantile>
 void fill_with(const Call& call, const Tensor& self, const Generator& generator,
@@ -166,6 +188,13 @@ const OpFamily kDistributions([] {
     Draw draw(call, generator, shape.shape());
     return convert(maximum(exp(log_gamma(draw, floating(shape))), tiniest(shape.dtype())),
                    shape.dtype());
+  });
+  lower("_dirichlet_grad", [](V sample, const Tensor& part, const Tensor& total) {
+    // The terms nearly cancel for large concentrations.
+    const Tensor a = part.to(c10::kDouble), all = total.to(c10::kDouble);
+    return convert(beta_slope(convert(floating(sample), DType::F64), read(a), read(all),
+                              read(all.digamma().sub(a.digamma()))),
+                   sample.dtype());
   });
   lower("_standard_gamma_grad", [](const Tensor& shape, V sample) {
     const Value a = floating(read(shape));

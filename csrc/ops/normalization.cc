@@ -122,6 +122,57 @@ Values batch_norm_backward(V output_grad, V input, V weight, V running_mean, V r
           wanted[2] ? convert(sum(grad, axes), parameter_dtype) : Value()};
 }
 
+// SyncBatchNorm takes batch_norm in steps, and exchanges their results between processes.
+
+Values batch_statistics(V input, double eps) {
+  const Value x = floating(input);
+  const auto [centre, variance] = statistics_of(x, all_but_channels(x));
+  return {centre, rsqrt(variance + like(x, eps))};
+}
+
+// `centres` and `inverses` have a row for each process.
+Values merge_statistics(V /*input*/, V centres, V inverses, at::OptionalTensorRef running_mean,
+                        at::OptionalTensorRef running_variance, double momentum, double eps,
+                        V counts) {
+  const Value samples = sum(convert(counts, centres.dtype()));
+  const Value share = unsqueeze(convert(flatten(counts), centres.dtype()) / samples, 1);
+  const auto average = [&](V x) { return sum(where(share > 0, share * x, 0), {0}); };
+  const Value centre = average(centres), distance = centres - centre;
+  const Value variance =
+      average(1 / (inverses * inverses) - like(centre, eps) + distance * distance);
+  update_running(running_mean, running_variance, {centre, variance}, samples, momentum);
+  return {centre, rsqrt(variance + like(centre, eps))};
+}
+
+Value normalise_batch(Call& call, const Tensor& input, V weight, V bias, V centre, V inverse) {
+  if (call.form() == Call::Form::Functional) call.plan_output_like(input);
+  const Value x = floating(read(input));
+  const Dims axes = all_but_channels(x);
+  return convert(affine(standardise(x, axes, centre, inverse), axes, weight, bias),
+                 dtype_of(input));
+}
+
+Values sum_batch_gradients(V output_grad, V input, V centre, V inverse, V weight, bool for_input,
+                           bool for_weight, bool for_bias) {
+  const Value x = floating(input), grad = convert(output_grad, x.dtype());
+  const Dims axes = all_but_channels(x);
+  const Value total = sum(grad, axes), moment = sum(grad * (x - unreduce(centre, x, axes)), axes);
+  const DType dtype = (weight ? weight : centre).dtype();
+  return {for_input ? total : Value(), for_input ? moment : Value(),
+          for_weight ? convert(moment * inverse, dtype) : Value(),
+          for_bias ? convert(total, dtype) : Value()};
+}
+
+Value batch_input_gradient(V output_grad, V input, V centre, V inverse, V weight, V total, V moment,
+                           V counts) {
+  const Value x = floating(input), samples = convert(sum(counts), x.dtype());
+  const Dims axes = all_but_channels(x);
+  const Value explained = affine(standardise(x, axes, centre, inverse), axes,
+                                 moment * inverse / samples, total / samples);
+  const Value unexplained = convert(output_grad, x.dtype()) - explained;
+  return convert(affine(unexplained * unreduce(inverse, x, axes), axes, weight, {}), input.dtype());
+}
+
 // [batch, groups, channels of a group, positions], and the axes that statistics are taken over.
 Value grouped(V x, int64_t batch, int64_t channels, int64_t size, int64_t groups) {
   TORCH_CHECK(groups > 0 && channels % groups == 0,
@@ -202,6 +253,11 @@ const OpFamily kNormalization([] {
     update_running(running_mean, running_variance, latest, count(x, all_but_channels(x)), momentum);
     return Values{latest.mean, latest.variance};
   });
+  lower("batch_norm_stats", batch_statistics);
+  lower("batch_norm_gather_stats_with_counts", merge_statistics);
+  lower("batch_norm_elemt", normalise_batch);
+  lower("batch_norm_backward_reduce", sum_batch_gradients);
+  lower("batch_norm_backward_elemt", batch_input_gradient);
   lower("native_batch_norm_backward", batch_norm_backward);
   lower("batch_norm_backward", batch_norm_backward);
 });

@@ -29,6 +29,25 @@ Value multiply_add(V addend, V a, V b, const Scalar& beta, const Scalar& alpha) 
   return add_product(addend, times(a, b), beta, alpha);
 }
 
+// The forms with `out_dtype` can keep the float32 sums of narrow floats.
+template <int64_t kRank>
+Value product_as(V a, V b, c10::ScalarType type) {
+  TORCH_CHECK(a.rank() == kRank && b.rank() == kRank, current_origin(), " expected two ", kRank,
+              "D tensors, but got sizes ", to_sizes(a.shape()), " and ", to_sizes(b.shape()));
+  TORCH_CHECK(to_dtype(type) == a.dtype() || to_dtype(type) == wide(a.dtype()), current_origin(),
+              ": out_dtype must be the same as input dtype or fp32 for fp16/bf16 inputs, but got ",
+              type);
+  return convert(times(a, b), to_dtype(type));
+}
+
+template <int64_t kRank>
+Value multiply_add_as(V addend, V a, V b, c10::ScalarType type, const Scalar& beta,
+                      const Scalar& alpha) {
+  const Value checked = product_as<kRank>(a, b, type);
+  return convert(multiply_add(broadcast_to(addend, checked.shape()), a, b, beta, alpha),
+                 to_dtype(type));
+}
+
 Value dot(V a, V b) {
   TORCH_CHECK(a.rank() == 1 && b.rank() == 1, "1D tensors expected, but got ", a.rank(), "D and ",
               b.rank(), "D tensors");
@@ -119,6 +138,10 @@ const OpFamily kProduct([] {
     const Value total = sum(times(a, b), {0});
     return convert(add_product(broadcast_to(addend, total.shape()), total, beta, alpha), a.dtype());
   });
+  lower("mm.dtype", product_as<2>);
+  lower("bmm.dtype", product_as<3>);
+  lower("addmm.dtype", multiply_add_as<2>);
+  lower("baddbmm.dtype", multiply_add_as<3>);
   lower("dot", dot);
   lower("vdot", [](V a, V b) { return dot(conj(a), b); });
 

@@ -1,4 +1,4 @@
-// Products of 8-bit matrices, and the rounding that training for them simulates.
+// Products of 8-bit matrices.
 #include "ops/common.h"
 
 namespace tpu::ops {
@@ -46,16 +46,6 @@ Value scaled_product(V a, V b, V a_scale, V b_scale, V bias, V result_scale,
   return convert(y, dtype);
 }
 
-// Gives the rounded values, and which were in range.
-Values fake_quantize(V self, V scale, V zero, int64_t least, int64_t greatest) {
-  TORCH_CHECK(least <= greatest, "`quant_min` should be less than or equal to `quant_max`.");
-  const Value x = floating(self), step = convert(scale, x.dtype()),
-              origin = convert(zero, x.dtype());
-  const Value level = round(x * (1 / step)) + origin,
-              kept = clamp(level, size_like(x, least), size_like(x, greatest));
-  return {convert((kept - origin) * step, self.dtype()), kept == level};
-}
-
 const OpFamily kQuantized([] {
   lower("_int_mm", integer_product);
   lower("_weight_int8pack_mm", weight_only_product);
@@ -68,25 +58,6 @@ const OpFamily kQuantized([] {
     return scaled_product(a, b, read(a_scales[0]), read(b_scales[0]), call.value(kBias), {},
                           call.argument(kType).toOptional<c10::ScalarType>());
   });
-
-  lower("fake_quantize_per_tensor_affine_cachemask",
-        [](V x, double scale, int64_t zero, int64_t least, int64_t greatest) {
-          return fake_quantize(x, scalar(scale, DType::F32), integer_scalar(zero, DType::S32),
-                               least, greatest);
-        });
-  lower("_fake_quantize_per_tensor_affine_cachemask_tensor_qparams",
-        [](V x, V scale, V zero, V enabled, int64_t least, int64_t greatest) {
-          const Values rounded =
-              fake_quantize(x, reshape(scale, {}), reshape(zero, {}), least, greatest);
-          const Value off = reshape(enabled, {}) == 0;
-          return Values{where(off, x, rounded[0]), off | rounded[1]};
-        });
-  lower("fake_quantize_per_channel_affine_cachemask",
-        [](V x, V scale, V zero, int64_t dim, int64_t least, int64_t greatest) {
-          const Dims axis{c10::maybe_wrap_dim(dim, x.rank(), /*wrap_scalar=*/false)};
-          return fake_quantize(x, broadcast(scale, x.shape(), axis),
-                               broadcast(zero, x.shape(), axis), least, greatest);
-        });
 });
 
 }  // namespace

@@ -117,7 +117,7 @@ class InlineVector {
   T* data_ = inline_data();
   uint32_t size_ = 0;
   uint32_t capacity_ = N;
-  alignas(T) std::byte storage_[N * sizeof(T)];
+  alignas(T) std::byte storage_[N * sizeof(T)];  // NOLINT(modernize-avoid-c-arrays)
 };
 
 }  // namespace tpu

@@ -116,7 +116,8 @@ Value separate_update(const Node& node, const Values& operands) {
     const Value& fill = stored[i]->op == Op::Broadcast ? stored[i]->operands[0] : stored[i];
     if (fill->op != Op::Constant) stored[i] = barrier(stored[i]);
   }
-  return with_operands(node, std::move(stored));
+  // Fused into a reader, the update would be done twice, and so could not be done in place.
+  return barrier(with_operands(node, std::move(stored)));
 }
 
 }  // namespace tpu::target

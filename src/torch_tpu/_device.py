@@ -11,7 +11,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from torch_tpu import _C
-from torch_tpu._compile import export_stablehlo
+from torch_tpu._compile import constant, export_stablehlo
 from torch_tpu._execution import (
     EagerMode,
     eager_mode,
@@ -105,14 +105,20 @@ __all__ = [
 _prepared = False
 
 
+def _cut_after_step(*_: object) -> None:
+    """With this, a loop that reads nothing runs the same programs every time."""
+    # A compiled step is launched at once.
+    if not torch.compiler.is_compiling():
+        _C.cut()
+
+
 def _lazy_init() -> None:
     """PyTorch calls this before the device is first named, even by programs that never use it."""
     global _prepared
     if _prepared:
         return
     _prepared = True
-    # With a cut after each step, a loop that reads nothing runs the same programs every time.
-    register_optimizer_step_post_hook(lambda *_: _C.cut())
+    register_optimizer_step_post_hook(_cut_after_step)
     known = _C.setting_names()
     for name in os.environ:
         if name.startswith("TORCH_TPU_") and name not in known:
@@ -146,6 +152,7 @@ def init() -> None:
     torch.empty(0, device="tpu")
 
 
+@constant
 def device_count() -> int:
     return _C.device_count()
 
@@ -180,6 +187,7 @@ class _DeviceProperties:
     total_memory: int
 
 
+@constant
 def get_device_name(device: Device = None) -> str:
     """What the plugin calls the device: "cpu" on the CPU platform."""
     return _C.device_kind(device_index(device))

@@ -5,6 +5,7 @@ import enum
 from collections.abc import Iterator
 
 from torch_tpu import _C
+from torch_tpu._compile import constant
 
 
 class EagerMode(enum.Enum):
@@ -39,6 +40,7 @@ def eager_mode(mode: EagerMode) -> Iterator[None]:
         set_eager_mode(previous)
 
 
+@constant
 def platform() -> str:
     """What runs the programs: "tpu", "cpu", "cuda" or the path of a plugin."""
     return _C.platform()

@@ -34,7 +34,7 @@ def indexed_values(result, given, sample):
     dim = sample.kwargs.get("dim", sample.args[1] if len(sample.args) > 1 else -1)
     if not sample.kwargs.get("sorted", all(sample.args[3:])):
         values, indices = values.sort(dim).values, indices.gather(dim, values.argsort(dim))
-    if given.dim() == 0 or indices.dim() > 0 and indices.numel() == 0:
+    if given.dim() == 0 or (indices.dim() > 0 and indices.numel() == 0):
         return values, indices
     return values, given.gather(
         dim, indices if indices.dim() == given.dim() else indices.unsqueeze(dim)
@@ -68,8 +68,9 @@ PARTLY_SPECIFIED = [
     (
         RANDOM,
         shapes,
-        "bernoulli cauchy exponential geometric log_normal multinomial normal* uniform rand_like randint* randn* "
-        "nn.functional.fractional_max_pool?d nn.functional.multi_head_attention_forward",
+        "bernoulli cauchy exponential geometric log_normal multinomial normal* uniform rand_like "
+        "randint* randn* nn.functional.fractional_max_pool?d "
+        "nn.functional.multi_head_attention_forward",
     ),
     (RANDOM, shapes_if_training, "nn.functional.*dropout* nn.functional.rrelu"),
     (RANDOM, shapes_if_dropping, "nn.functional.scaled_dot_product_attention"),

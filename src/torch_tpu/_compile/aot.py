@@ -98,16 +98,20 @@ def compile_graph(
         partition_fn=_partition,
         keep_inference_input_mutations=True,
     )
-    settings = {"bundled_autograd_cache": True, "force_non_lazy_backward_lowering": True}
+    settings = {
+        "bundled_autograd_cache": True,
+        "force_non_lazy_backward_lowering": True,
+        # Replay fails on an output that views one of two overlapping inputs.
+        "view_replay_for_aliased_outputs": False,
+    }
     if not options.get("serializable", True):
         settings["enable_autograd_cache"] = False
     token = _flags.set(_flags_of(options))
     try:
+        config: Any = torch.compiler.config
         with (
             torch._functorch.config.patch(settings),
-            torch.compiler.config.patch(
-                cache_key_tag=torch.compiler.config.cache_key_tag + _version()
-            ),
+            config.patch(cache_key_tag=config.cache_key_tag + _version()),
         ):
             return compile_both(graph, example_inputs)
     finally:

@@ -57,7 +57,7 @@ def _takes_strides(node: Node) -> bool:
     return isinstance(node.target, OpOverload) and "as_strided" in node.target.name()
 
 
-# These two are steps of plans.
+# These three are steps of plans.
 
 
 def with_strides(x: torch.Tensor, strides: list[int]) -> torch.Tensor:
@@ -68,6 +68,10 @@ def with_strides(x: torch.Tensor, strides: list[int]) -> torch.Tensor:
 
 def after(x: torch.Tensor, anchor: torch.Tensor) -> torch.Tensor:
     return _C.after(x, anchor)
+
+
+def wanting_gradient(x: torch.Tensor) -> torch.Tensor:
+    return x.detach().requires_grad_()
 
 
 def _insert_before(user: Node, function: Any, x: Node, *others: Any) -> Node:
@@ -92,6 +96,21 @@ def _allow_other_strides(graph: torch.fx.Graph) -> None:
                 )
 
 
+def _ask_for_captured_gradients(graph: torch.fx.Graph) -> None:
+    """The backward of flex_attention skips the tensors of `score_mod` that seem not to want one."""
+    for node in list(graph.nodes):
+        if node.target is torch.ops.higher_order.flex_attention_backward:
+            arguments: Any = node.args
+            joint, captured = arguments[8].meta["constant"], arguments[12]
+            # The first five are for the score and its four coordinates.
+            gradients = joint.graph.output_node().args[0][5:]
+            marked = [
+                x if gradient is None else _insert_before(node, wanting_gradient, x)
+                for x, gradient in zip(captured, gradients, strict=True)
+            ]
+            node.update_arg(12, tuple(marked))
+
+
 def _hold_back_recomputation(graph: torch.fx.Graph) -> None:
     """XLA would otherwise be free to recompute all the checkpointed regions first."""
     gradients: set[Node] = set()
@@ -113,7 +132,7 @@ def _hold_back_recomputation(graph: torch.fx.Graph) -> None:
 def _belongs_on_device(node: Node) -> bool | None:
     """None for arithmetic on sizes and for unpacking, which can go anywhere."""
     target = node.target
-    if target in (with_strides, after):
+    if target in (with_strides, after, wanting_gradient):
         return _device_of([node]) is not None
     if isinstance(target, HigherOrderOperator):
         return target.name() in _PURE_OPERATORS and _device_of([node]) is not None
@@ -140,16 +159,23 @@ def _belongs_on_device(node: Node) -> bool | None:
 def _stages(graph: torch.fx.Graph) -> dict[int, list[Node]]:
     """Python runs the even ones, and the device the odd ones. Each node goes as early as it can."""
     stage_of: dict[Node, int] = {}
+    # The last stages that used each storage, and that wrote to it.
+    used: dict[StorageWeakRef, int] = {}
+    written: dict[StorageWeakRef, int] = {}
     stages = collections.defaultdict(list)
     for node in graph.nodes:
         stage = max((stage_of[source] for source in node.all_input_nodes), default=0)
         if node.op == "call_function":
-            if _writes(node):
-                stage = max(stages, default=0)
+            storages = _storages(node.all_input_nodes)
+            earlier = used if _writes(node) else written
+            stage = max([stage, *(earlier.get(storage, 0) for storage in storages)])
             on_device = _belongs_on_device(node)
             if on_device is not None and on_device != (stage % 2 == 1):
                 stage += 1
             stages[stage].append(node)
+            used.update({storage: max(stage, used.get(storage, 0)) for storage in storages})
+            if _writes(node):
+                written.update(dict.fromkeys(storages, stage))
         stage_of[node] = stage
     return dict(sorted(stages.items()))
 
@@ -205,9 +231,13 @@ def _step(node: Node, number: dict[Node, int]) -> Step:
 def plan(module: GraphModule, is_backward: bool) -> Plan:
     graph = torch.fx.Graph()
     graph.output(graph.graph_copy(module.graph, {})).meta = module.graph.output_node().meta
+    constants = [node for node in graph.nodes if node.op == "get_attr"]
+    for node in constants:
+        node.meta["constant"] = operator.attrgetter(node.target)(module)
     pinned = _pinned_storages(graph, is_backward)
     _allow_other_strides(graph)
     if is_backward:
+        _ask_for_captured_gradients(graph)
         _hold_back_recomputation(graph)
 
     order = {"placeholder": 0, "get_attr": 1}
@@ -215,9 +245,6 @@ def plan(module: GraphModule, is_backward: bool) -> Plan:
         node: i
         for i, node in enumerate(sorted(graph.nodes, key=lambda node: order.get(node.op, 2)))
     }
-    constants = [node for node in graph.nodes if node.op == "get_attr"]
-    for node in constants:
-        node.meta["constant"] = operator.attrgetter(node.target)(module)
     needed = set(graph.output_node().all_input_nodes)
     segments: list[Segment] = []
     for stage, nodes in reversed(_stages(graph).items()):
@@ -249,5 +276,5 @@ def plan(module: GraphModule, is_backward: bool) -> Plan:
         ]
         device = _device_of([*nodes, *inputs]) or torch.device("tpu")
         segments.insert(0, DeviceSegment(*parts, device, movable, on_host))
-    results: Any = map_arg(graph.output_node().args[0], lambda node: Register(number[node]))
+    results: Any = map_arg(graph.output_node().args[0], lambda node: _reference(node, number))
     return Plan([node.meta["constant"] for node in constants], segments, list(results))

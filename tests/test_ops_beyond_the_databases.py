@@ -1,0 +1,72 @@
+"""Ops that torch's databases leave out, most of them because the CPU has no kernel."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import to_host
+
+
+def on_device(*tensors):
+    return [x.detach().to("tpu") for x in tensors]
+
+
+@pytest.mark.parametrize(
+    ("batch", "multiply", "multiply_add"),
+    [((), torch.mm, torch.addmm), ((2,), torch.bmm, torch.baddbmm)],
+)
+def test_products_can_keep_their_float32_sums(batch, multiply, multiply_add):
+    a, b, c = (
+        torch.randn(*batch, 3, 40).bfloat16(),
+        torch.randn(*batch, 40, 5).bfloat16(),
+        torch.randn(5),
+    )
+    product = a.float() @ b.float()
+    torch.testing.assert_close(multiply(*on_device(a, b), torch.float32).cpu(), product)
+    actual = multiply_add(*on_device(c, a, b), torch.float32, beta=2, alpha=3)
+    torch.testing.assert_close(actual.cpu(), 2 * c + 3 * product)
+    with pytest.raises(RuntimeError, match="out_dtype must be"):
+        multiply(*on_device(a, b), torch.float64)
+
+
+def test_the_steps_of_sync_batch_norm_add_up_to_batch_norm():
+    inputs = [torch.randn(shape, requires_grad=True) for shape in ((7, 3, 4), 3, 3)]
+    grad, running = torch.randn(7, 3, 4), [torch.zeros(3), torch.ones(3)]
+    x, weight, bias, x_grad, *ours = on_device(*inputs, grad, *running)
+    y = F.batch_norm(inputs[0], *running, *inputs[1:], training=True, momentum=0.3, eps=0.01)
+
+    parts, grads, counts = x.split([2, 5]), x_grad.split([2, 5]), torch.tensor([8, 20]).to("tpu")
+    local = map(
+        torch.stack, zip(*(torch.batch_norm_stats(part, 0.01) for part in parts), strict=True)
+    )
+    shared = torch.batch_norm_gather_stats_with_counts(x, *local, *ours, 0.3, 0.01, counts.float())
+    sums = [
+        torch.batch_norm_backward_reduce(*pair, *shared, weight, True, True, True)
+        for pair in zip(grads, parts, strict=True)
+    ]
+    total, moment, *parameter_grads = map(torch.add, *sums)
+    input_grad = torch.batch_norm_backward_elemt(
+        x_grad, x, *shared, weight, total, moment, counts.int()
+    )
+    actual = [
+        torch.batch_norm_elemt(x, weight, bias, *shared, 0.01),
+        *ours,
+        input_grad,
+        *parameter_grads,
+    ]
+    torch.testing.assert_close(
+        to_host(actual), [y, *running, *torch.autograd.grad(y, inputs, grad)]
+    )
+
+
+def test_the_slope_of_a_beta_sample():
+    """The CPU's is an approximation, so it is held to closed forms too."""
+    x = torch.linspace(0.02, 0.98, 25)
+    for a in map(x.new_full, [x.shape] * 3, (0.3, 2.0, 50.0)):
+        # The distribution function of Beta(a, 1) is x ** a.
+        actual = torch._dirichlet_grad(*on_device(x, a, a + 1)).cpu()
+        torch.testing.assert_close(actual, -x * x.log() / (a * (1 - x)))
+
+    a, b = torch.logspace(-0.5, 2.5, 400), torch.logspace(-0.5, 2.5, 400)[torch.randperm(400)]
+    operands = torch.distributions.Beta(a, b).sample().clamp(1e-3, 0.999), a, a + b
+    actual = torch._dirichlet_grad(*on_device(*operands)).cpu()
+    torch.testing.assert_close(actual, torch._dirichlet_grad(*operands), rtol=1e-2, atol=0)
