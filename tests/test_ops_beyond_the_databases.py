@@ -1,4 +1,4 @@
-"""Ops that torch's databases leave out, most of them because the CPU has no kernel."""
+"""Ops and sizes that torch's databases leave out. For most of these ops the CPU has no kernel."""
 
 import pytest
 import torch
@@ -70,3 +70,14 @@ def test_the_slope_of_a_beta_sample():
     operands = torch.distributions.Beta(a, b).sample().clamp(1e-3, 0.999), a, a + b
     actual = torch._dirichlet_grad(*on_device(*operands)).cpu()
     torch.testing.assert_close(actual, torch._dirichlet_grad(*operands), rtol=1e-2, atol=0)
+
+
+@pytest.mark.parametrize("largest", [False, True])
+def test_a_few_of_many_are_those_that_a_stable_sort_puts_first(largest):
+    ties = torch.randint(-40, 40, (2, 1001, 3))
+    special = torch.tensor([torch.nan, torch.inf, -torch.inf])[torch.randint(3, (2, 1001, 3))]
+    mostly_nan = torch.where(ties == 0, special, torch.nan)
+    for x in (ties, torch.where(ties == 0, special, ties).bfloat16(), mostly_nan):
+        expected = [part[:, :7] for part in x.sort(dim=1, descending=largest, stable=True)]
+        actual = to_host(list(x.to("tpu").topk(7, 1, largest)))
+        torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)

@@ -1,5 +1,7 @@
 #include "target/expand.h"
 
+#include <cmath>
+
 #include "ir/math.h"
 
 namespace tpu::target {
@@ -106,6 +108,50 @@ Value expand_single_scatter(const Node& node, const Values& operands) {
   const Value part =
       where(inside, reshape(operands[1], shape), dynamic_slice(operands[0], start, shape));
   return dynamic_update(operands[0], part, start);
+}
+
+// They lie in the k blocks whose own first elements come first, so only those blocks are sorted.
+Value expand_top_k(const Node& node, const Values& operands) {
+  constexpr int64_t kLeastRatio = 64;
+  const Value& sorted = operands[0];
+  if (sorted->op != Op::Sort) return {};
+  const int64_t axis = sorted->attributes[0], size = sorted.size(axis), k = node.shape[axis];
+  if (k == 0 || size < k * kLeastRatio || node.attributes[axis] != 0 ||
+      product(node.shape) / k != sorted.numel() / size) {
+    return {};
+  }
+  const bool descending = sorted->attributes[1] != 0,
+             is_float = is(sorted->operands[0].dtype(), kFloat);
+  const int64_t rows = sorted.numel() / size,
+                length =
+                    std::llround(std::sqrt(static_cast<double>(size) / static_cast<double>(k)));
+  const int64_t count = (size + length - 1) / length;
+  const auto in_blocks = [&](const Value& x, const Value& fill) {
+    const Value flat = reshape(move_axis(x, axis, x.rank() - 1), {rows, size});
+    return reshape(extend(flat, 1, 0, count * length - size, fill), {rows, count, length});
+  };
+  const auto take = [](const Value& x, const Value& index) {
+    return gather(x, {0, 1}, {iota(index.shape(), 0, index.dtype()), index});
+  };
+  const auto leaders = [&](const Value& x) {
+    return narrow(sort(x, 1, descending).indices, 1, 0, k);
+  };
+
+  // NaN sorts above everything.
+  const DType dtype = sorted->operands[0].dtype();
+  const Value top = is_float ? constant(NAN, dtype) : highest(dtype);
+  const Value keys = in_blocks(sorted->operands[0], descending ? lowest(dtype) : top);
+  const Value firsts = descending ? amax(keys, {2})
+                                  : where(amin(isnan(keys), {2}), top,
+                                          amin(where(isnan(keys), highest(dtype), keys), {2}));
+  const Value blocks = sort(leaders(firsts), 1, false).values;
+  const auto chosen = [&](const Value& x) { return reshape(take(x, blocks), {rows, k * length}); };
+  const Value wanted =
+      sorted->attributes[2] == 0 ? keys : in_blocks(sorted->operands[1], constant(0, node.dtype));
+  Dims shape = remove_axes(node.shape, {axis});
+  shape.push_back(k);
+  return move_axis(reshape(take(chosen(wanted), leaders(chosen(keys))), shape), shape.size() - 1,
+                   axis);
 }
 
 Value expand_matmul(const Node& node, const Values& operands) {

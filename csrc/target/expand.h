@@ -10,6 +10,8 @@ ir::Value expand_threefry(const ir::Values& operands);
 ir::Value expand_update(const ir::Node& node, const ir::Values& operands);
 // Overwriting at one index is an update, which XLA does in place. Gives nothing otherwise.
 ir::Value expand_single_scatter(const ir::Node& node, const ir::Values& operands);
+// The first few of a long sort, in linear time. Gives nothing for other slices.
+ir::Value expand_top_k(const ir::Node& node, const ir::Values& operands);
 ir::Value expand_matmul(const ir::Node& node, const ir::Values& operands);
 
 }  // namespace tpu::target

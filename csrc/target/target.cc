@@ -13,6 +13,7 @@ using namespace ir;
 std::string Target::to_stablehlo(const Graph& graph, const std::vector<int64_t>& donations) const {
   Graph lowered = rewrite(graph, [](const Node& node, const Values& operands) {
     if (node.op == Op::Update) return expand_update(node, operands);
+    if (node.op == Op::Slice) return expand_top_k(node, operands);
     return node.op == Op::Scatter ? expand_single_scatter(node, operands) : Value();
   });
   if (cpu_kernels) lowered = rewrite(lowered, use_cpu_kernel);

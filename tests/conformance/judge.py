@@ -45,7 +45,7 @@ def assert_as_accurate(entry, got, wanted, exact, elementwise):
     """The rule AS_ACCURATE of exceptions.py."""
     assert (got.dtype, got.shape) == (wanted.dtype, wanted.shape)
     limits = tolerance(entry, wanted.dtype)
-    agrees = torch.isclose(got, wanted, equal_nan=True, **limits)
+    agrees = torch.isclose(got, wanted, equal_nan=True, **limits) | (got == exact.to(got.dtype))
     their_error = (widened(wanted) - exact).abs().nan_to_num(0, 0)
     size = exact.abs().nan_to_num(0, 0)
     if not elementwise:

@@ -17,6 +17,8 @@ FOREACH = [
 ENTRIES = {entry.full_name: entry for entry in [*database.op_db, *FOREACH]}
 DTYPES = ("float32", "bfloat16", "float16", "float64", "complex64", "int64", "bool")
 DIFFERENTIATING = ("backward", "double_backward", "jvp")
+# Each program has a fixed cost, but the time to compile grows faster than the count of outputs.
+SAMPLES_IN_A_PROGRAM = 48
 
 
 def is_elementwise(entry):
@@ -98,8 +100,11 @@ def check(name, form, dtype, limit):
             expected.append((sample, run(sample, "cpu")))
         except Exception:
             continue  # The CPU has no answer for this sample in this form.
-    # All samples are recorded before any is read, so that they compile as one program.
-    actual = [run(sample, "tpu") for sample, _ in expected]
+    actual = []
+    for sample, _ in expected:
+        actual.append(run(sample, "tpu"))
+        if len(actual) % SAMPLES_IN_A_PROGRAM == 0:
+            torch.tpu.synchronize()
     by_accuracy = False
     for (sample, wanted), got in zip(expected, actual, strict=True):
 

@@ -1,12 +1,23 @@
 """Writes docs/coverage.md from the outcomes of a whole run."""
 
 import collections
+import pathlib
+import re
 import textwrap
 
 import torch
 
 from . import exceptions, operators
 
+TEMPLATE = pathlib.Path(__file__).with_name("page.md.in")
+COMPOSITE_KEYS = [
+    f"Composite{kind}"
+    for kind in ("ImplicitAutograd", "ExplicitAutograd", "ExplicitAutogradNonFunctional")
+]
+OUT_OF_SCOPE = (
+    "sparse|_csr|_coo|spdiags|sspaddmm|nested|jagged|(?<!fake_)quantize|mkldnn|cudnn|miopen|fbgemm|"
+    "^_?slow_conv|_for_cpu|^_dyn_quant|^_test_|^_foobar"
+)
 FORMS = {
     "backward": "Gradients",
     "double_backward": "Second derivatives",
@@ -89,58 +100,51 @@ def by_entry(log, wanted):
     return labels
 
 
-def entry_table(labels, column):
+def entry_table(labels):
     """Entries that share their labels share a row."""
     rows = collections.defaultdict(list)
     for name, found in labels.items():
         rows[", ".join(found)].append(name)
     return (
-        table(["Entries", column], [[names(entries), found] for found, entries in rows.items()])
+        table(["Entries", "In"], [[names(entries), found] for found, entries in rows.items()])
         if rows
         else "None."
     )
 
 
+def kind_of(overload):
+    def has(*keys):
+        return any(torch._C._dispatch_has_kernel_for_dispatch_key(overload, key) for key in keys)
+
+    if has("PrivateUse1"):
+        return "lowered"
+    if has(*COMPOSITE_KEYS):
+        return "decomposed"
+    return "on_host" if has("CPU") else None
+
+
+def ops_by_kind():
+    """An op is named once, by the first of these kinds that any of its overloads is of."""
+    kinds = collections.defaultdict(set)
+    for overload in torch._C._dispatch_get_all_op_names():
+        namespace, _, name = overload.partition(".")[0].partition("::")
+        if namespace == "aten" and not re.search(OUT_OF_SCOPE, name):
+            kinds[re.sub("(?<!_)_$", "", name)].add(kind_of(overload))
+    ops = {"on_host": [], "lowered": [], "decomposed": [], None: []}
+    for name, found in sorted(kinds.items()):
+        ops[next(kind for kind in ops if kind in found)].append(name)
+    return {kind: textwrap.fill(names(found), 100) for kind, found in ops.items() if kind}
+
+
 def render(run, verify):
-    on_host = by_entry(run, lambda outcome: outcome.on_host)
-    working = by_entry(run, lambda outcome: outcome.status == "pass")
-    native = [name for name in working if name in operators.ENTRIES and name not in on_host]
-    missed = by_entry(run, lambda outcome: outcome.status not in ("pass", "empty"))
-    refused = by_entry(verify, lambda outcome: outcome.status == "refused")
-    return f"""\
-# Coverage
-
-`make conformance` writes this page. It compares device `"tpu"`, on the CPU platform, with the CPU of
-torch {torch.__version__.partition("+")[0]}, on the databases of tests inside torch. A check is one entry in one dtype or
-form. The dtypes and the gradients take every strided sample, and the other forms a seeded six, in
-float32 where the entry has it. Values, dtypes, sizes and strides are compared.
-
-{summary(run, verify)}
-
-- **Match on the device** leaves out the checks that ran an op on the host.
-- **By accuracy** counts the matches that needed this rule. {textwrap.fill(exceptions.AS_ACCURATE, 98, subsequent_indent="  ")}
-- **Wrong** is a miss that did not raise. A skipped check is a miss too.
-- **Verified** counts the checks of which three samples also matched with `TORCH_TPU_CPU_KERNELS=0` and
-  were compiled for `v6e-1`. None was run on a TPU.
-
-`tests/conformance/exceptions.py` gives the reason for each skip, and for each result that is compared
-only in part.
-
-## Misses
-
-{entry_table(missed, "In")}
-
-## Refused by the TPU compiler
-
-{entry_table(refused, "In")}
-
-## On the host
-
-{entry_table(on_host, "In")}
-
-## In C++
-
-These are our lowerings, or PyTorch's own C++ composites of them. No op uses a Python decomposition.
-
-{textwrap.fill(names(native), 100)}
-"""
+    return TEMPLATE.read_text().format(
+        version=torch.__version__.partition("+")[0],
+        summary=summary(run, verify),
+        accuracy=textwrap.fill(
+            exceptions.AS_ACCURATE, 100, initial_indent="  ", subsequent_indent="  "
+        ),
+        missed=entry_table(by_entry(run, lambda o: o.status not in ("pass", "empty"))),
+        refused=entry_table(by_entry(verify, lambda o: o.status == "refused")),
+        entries_on_host=names(by_entry(run, lambda o: o.on_host)),
+        **ops_by_kind(),
+    )

@@ -114,21 +114,25 @@ class Plan:
     """The first registers hold the inputs, and the next ones the constants."""
 
     constants: list[Any]
+    # How many registers follow those.
+    results: int
     segments: list[Segment]
     outputs: list[Any]
 
     def prepare(self, flags: Flags) -> None:
         self._runners = [segment.prepare(flags) for segment in self.segments]
+        self._rest = self.constants + [None] * self.results
 
     def __getstate__(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
 
     def run(self, inputs: list[Any]) -> list[Any]:
-        registers = dict(enumerate([*inputs, *self.constants]))
+        registers = inputs + self._rest
         inputs.clear()
         for segment, run in zip(self.segments, self._runners, strict=True):
             arguments = [registers[number] for number in segment.inputs]
             for number in segment.last_uses:
-                del registers[number]
-            registers.update(zip(segment.outputs, run(arguments), strict=True))
+                registers[number] = None
+            for number, value in zip(segment.outputs, run(arguments), strict=True):
+                registers[number] = value
         return [registers[x.number] if isinstance(x, Register) else x for x in self.outputs]

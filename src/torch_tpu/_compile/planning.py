@@ -277,4 +277,5 @@ def plan(module: GraphModule, is_backward: bool) -> Plan:
         device = _device_of([*nodes, *inputs]) or torch.device("tpu")
         segments.insert(0, DeviceSegment(*parts, device, movable, on_host))
     results: Any = map_arg(graph.output_node().args[0], lambda node: _reference(node, number))
-    return Plan([node.meta["constant"] for node in constants], segments, list(results))
+    computed = sum(node.op == "call_function" for node in graph.nodes)
+    return Plan([node.meta["constant"] for node in constants], computed, segments, list(results))
