@@ -157,3 +157,25 @@ def test_the_cpu_platform_can_pose_as_several_devices():
     """
     child = run_python(script, TORCH_TPU_PLATFORM="cpu", TORCH_TPU_CPU_DEVICES=2)
     assert child.stdout == "[3.0, 5.0, 7.0] [3.0, 4.0, 5.0]\nTrue\n"
+
+
+def test_exiting_while_autograd_lets_go_of_a_pass_does_not_abort():
+    """Its thread is made to wait for the CPU, and then for Python's lock."""
+    child = run_python("""
+        import os, pathlib, sys, time, torch
+        x = torch.ones(3).to("tpu").requires_grad_()
+        torch.autograd.grad(x.view(3), x, x)
+        core = {min(os.sched_getaffinity(0))}
+        os.sched_setaffinity(0, core)
+        for task in pathlib.Path("/proc/self/task").iterdir():
+            if "autograd" in (task / "comm").read_text():
+                os.sched_setaffinity(int(task.name), core)
+                os.sched_setscheduler(int(task.name), os.SCHED_IDLE, os.sched_param(0))
+        sys.setswitchinterval(10)
+        y = x.view(3)
+        torch.autograd.grad(y, x, x)
+        end = time.monotonic() + 0.5
+        while time.monotonic() < end:
+            pass
+    """)
+    assert "terminate" not in child.stderr

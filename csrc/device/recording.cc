@@ -1,7 +1,9 @@
 #include "device/recording.h"
 
+#include <torch/csrc/autograd/autograd.h>
 #include <torch/csrc/autograd/engine.h>
 
+#include "device/allocator.h"
 #include "device/convert.h"
 #include "runtime/backend.h"
 #include "runtime/execute.h"
@@ -17,6 +19,19 @@ void finish_op(c10::DeviceIndex device, uint32_t op) {
     torch::autograd::Engine::get_default_engine().queue_callback(cut_all);
   }
   translate_errors([&] { runtime::finish_op(device, op); });
+}
+
+// Each takes its tasks in order, so it is enough to give it one that holds nothing of Python's.
+void wait_for_autograd_threads() {
+  const c10::InferenceMode inference(false);
+  for (c10::DeviceIndex device = 0; device < runtime::device_count(); ++device) {
+    const at::Tensor x = empty({0}, c10::kFloat, device).requires_grad_();
+    try {
+      torch::autograd::grad({x.alias()}, {x}, {x.detach()});
+    } catch (const c10::Error&) {
+      return;  // The threads stayed in the parent of a fork.
+    }
+  }
 }
 
 void cut_all() {

@@ -10,4 +10,8 @@ void finish_op(c10::DeviceIndex device, uint32_t op);
 // Launches what every device has pending. Does nothing if the runtime has not started.
 void cut_all();
 
+// Autograd's threads let go of a backward pass after its caller has gone on, and need Python's lock
+// for that. If Python has begun to exit by then, the process aborts. Call this without the lock.
+void wait_for_autograd_threads();
+
 }  // namespace tpu::device

@@ -41,6 +41,7 @@ void register_backend(std::map<std::string, std::string> plugins) {
 void shut_down() {
   runtime::set_report_listener(nullptr);
   if (!runtime::started() || runtime::in_bad_fork()) return;
+  device::wait_for_autograd_threads();
   for (int device = 0; device < runtime::device_count(); ++device) {
     runtime::LaunchQueue::of(device).forget_errors();
   }

@@ -36,7 +36,7 @@ def _register() -> None:
     if choice in ("off", "0", "false", "no"):
         return
 
-    from torch_tpu import _C, _compile, _device, _distributed, _imports
+    from torch_tpu import _C, _compile, _device, _distributed, _imports, _precision
 
     # PyTorch has room for one accelerator, and a real GPU is a better one than our CPU platform.
     if not choice and torch.cuda.device_count() > 0 and _C.count_tpu_chips() == 0:
@@ -50,6 +50,7 @@ def _register() -> None:
     backend_registration.generate_methods_for_privateuse1_backend(for_storage=True)
     torch.set_autocast_dtype("tpu", torch.bfloat16)
     _distributed.keep_gloo_the_default()
+    _precision.accumulate_losses_in_float32()
     _compile.take_over_from_inductor()
     _imports.when_imported("torch.nn.attention.flex_attention", _compile.allow_flex_attention)
     atexit.register(_C.shut_down)

@@ -113,6 +113,11 @@ ON_HOST = [
 ]
 
 
+def is_slow_to_verify(name, sample):
+    """libtpu takes minutes over this one convolution of a single channel, and then accepts it."""
+    return name == "nn.functional.conv3d" and sample.kwargs.get("dilation") == 3
+
+
 def matches(text, patterns):
     return any(fnmatch.fnmatchcase(text, pattern) for pattern in patterns.split())
 

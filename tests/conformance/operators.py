@@ -1,6 +1,7 @@
 """Checks of `op_db` and of the databases of _foreach_ ops."""
 
 import functools
+import os
 import random
 
 import torch
@@ -61,6 +62,9 @@ def samples_of(entry, form, dtype, limit):
             "cpu", dtype, requires_grad=form in DIFFERENTIATING, **options
         )
         if not (form == "in_place" and sample.broadcasts_input)
+        and not (
+            os.environ.get("TORCH_TPU_VERIFY") and exceptions.is_slow_to_verify(entry.name, sample)
+        )
         and all(x.layout == torch.strided for x in forms.tensors([sample.input, sample.args]))
     ]
     return samples if len(samples) <= limit else random.Random(0).sample(samples, limit)
