@@ -311,7 +311,7 @@ def test_flex_attention(compiler):
 
 
 @pytest.mark.parametrize("compiler", [whole, lambda function: function], ids=["compiled", "eager"])
-def test_checkpointing_lowers_peak_memory(compiler):
+def test_checkpointing_lowers_peak_memory(compiler, unverified):
     def layer(x, up, down):
         return x + F.gelu(x @ up) @ down
 

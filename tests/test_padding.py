@@ -99,7 +99,9 @@ ENDS = {
     "loss": lambda x: F.cross_entropy(x.flatten(0, 1), positions(x, 2)[..., 0].flatten()),
     "log cumsum exp": lambda x: x.logcumsumexp(1),
     "fourier": lambda x: torch.fft.irfft(torch.fft.rfft(fixed(x)) * 1j),
-    "trained convolution": lambda x: F.conv1d(fixed(x), fixed(x)[:, :, :2] / 8),
+    "trained convolution": lambda x: F.conv1d(
+        fixed(x).view(-1, 1, 4), fixed(x).mean((0, 1)).view(2, 1, 2)
+    ),
     "solve": lambda x: torch.linalg.solve(
         fixed(x).mT @ fixed(x) + torch.eye(4, device=x.device), fixed(x).mT
     ),

@@ -331,7 +331,7 @@ def test_moving_index_does_not_recompile():
     assert_settled(counts, after_step=3)
 
 
-def test_gradient_accumulation_does_not_pile_up_memory():
+def test_gradient_accumulation_does_not_pile_up_memory(unverified):
     """Eight unsynced backward passes peak at no more than twice the memory of one."""
     model = nn.Sequential(*(layer for _ in range(4) for layer in (nn.Linear(256, 256), nn.ReLU())))
     batches = torch.randn(8, 4096, 256)

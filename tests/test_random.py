@@ -17,7 +17,7 @@ def largest_gap(samples, cdf):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16, torch.float16])
-def test_continuous_distributions(dtype):
+def test_continuous_distributions(dtype, unverified):
     x = torch.empty(400, N // 400, dtype=dtype, device="tpu")
     bound = 2 / math.sqrt(N) + torch.finfo(dtype).eps
     uniform, normal, waits = x.clone().uniform_(-1, 3), x.clone().normal_(1, 2), x.exponential_(3)
@@ -52,14 +52,20 @@ def test_rarer_continuous_distributions(draw, cdf):
 
 @pytest.mark.parametrize(
     ("family", "parameters"),
-    [(D.Poisson, [rate]) for rate in (0.5, 9.0, 11.0, 300.0)]
+    [(D.Poisson, [rate]) for rate in (0.5, 9.0, 11.0, 300.0, 1e6)]
     + [(D.Binomial, pair) for pair in ([5.0, 0.3], [60.0, 0.9], [500.0, 0.4], [500.0, 0.7])],
 )
-def test_counts(family, parameters):
+def test_counts(family, parameters, unverified):
     samples = family(*(torch.full((N,), value, device="tpu") for value in parameters)).sample()
     observed = torch.tensor(frequencies(samples, 1))
     mass = family(*torch.tensor(parameters).double()).log_prob(torch.arange(len(observed))).exp()
     assert (observed - mass).cumsum(0).abs().max() < 2 / math.sqrt(N)
+
+
+def test_counts_at_the_ends_of_their_parameters():
+    zeros = torch.zeros(9, device="tpu")
+    assert torch.poisson(zeros).tolist() == torch.binomial(zeros + 7, zeros).tolist() == [0] * 9
+    assert torch.binomial(zeros + 70, zeros + 1).tolist() == [70] * 9
 
 
 def test_gamma_samples_have_the_gradient_of_their_mean():

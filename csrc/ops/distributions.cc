@@ -43,51 +43,61 @@ template <class Ratio>
 Value by_inversion(Draw& draw, V first, const Ratio& ratio) {
   constexpr int kMostCount = 50;
   const Value level = draw.uniform(first.dtype());
-  return for_loop(constant(kMostCount, first.dtype()),
-                  {zeros(first.shape(), first.dtype()), first, level},
-                  [&](V k, const Values& state) {
-                    const Value rest = state[2] - state[1];
-                    return Values{state[0] + convert((rest >= 0) & (state[1] > 0), k.dtype()),
-                                  state[1] * ratio(k), rest};
-                  })[0];
+  return for_loop(
+      constant(kMostCount, first.dtype()), {zeros(first.shape(), first.dtype()), first, level},
+      [&](V k, const Values& state) {
+        const Value rest = state[2] - state[1];
+        // Rounding may leave a rest that the tail can never use up.
+        const Value goes_on = (rest >= 0) & (state[1] > epsilon(k.dtype()) / 64);
+        return Values{state[0] + convert(goes_on, k.dtype()), state[1] * ratio(k), rest};
+      })[0];
+}
+
+// The logarithm of a Poisson probability, with its large terms cancelled by Stirling's series.
+Value log_poisson(V k, V mean) {
+  const Value rest = where(k < 32, lgamma(k + 1) - k * log(maximum(k, 1)) + k,
+                           log(2 * pi * k) / 2 + (1.0 / 12 - 1 / (360 * k * k)) / k);
+  return k - mean - where(k == 0, 0, k * log1p((k - mean) / mean)) - rest;
 }
 
 // The hat function of Hoermann's transformed rejection, from "The transformed rejection method for
 // generating Poisson random variables" and "The generation of binomial random variates" (1993).
-// Its test subtracts large logarithms, so it is computed in float64.
 template <class LogMass>
 Value by_transformed_rejection(Draw& draw, V mean, V a, V b, V centre, V log_scale,
                                const LogMass& log_mass) {
-  return by_rejection(draw, mean >= kSmallMean, DType::F64, [&](Draw& fresh) {
-    const Value u = fresh.uniform(DType::F64) - 0.5, margin = 0.5 - abs(u);
+  return by_rejection(draw, mean >= kSmallMean, mean.dtype(), [&](Draw& fresh) {
+    const Value u = fresh.uniform(mean.dtype()) - 0.5, margin = 0.5 - abs(u);
     const Value k = floor((2 * a / margin + b) * u + centre);
-    const Value height = log_scale - fresh.exponential(DType::F64) - log(a / (margin * margin) + b);
+    const Value height =
+        log_scale - fresh.exponential(mean.dtype()) - log(a / (margin * margin) + b);
     return std::pair(k, (k >= 0) & (height <= log_mass(k)));
   });
 }
 
 Value poisson(Call& call, V self, const Generator& generator) {
   Draw draw(call, generator, self.shape());
-  const Value rate = convert(check(floating(self), ~(self >= 0), Violation::BadValue), DType::F64);
+  const Value rate = check(floating(self), ~(self >= 0), Violation::BadValue);
   const Value few = by_inversion(draw, exp(-rate), [&](V k) { return rate / (k + 1); });
   const Value b = 0.931 + 2.53 * sqrt(rate);
-  const Value many = by_transformed_rejection(
-      draw, rate, 0.02483 * b - 0.059, b, rate + 0.43, log(1.1239 + 1.1328 / (b - 3.4)),
-      [&](V k) { return k * log(rate) - rate - lgamma(k + 1); });
+  const Value many = by_transformed_rejection(draw, rate, 0.02483 * b - 0.059, b, rate + 0.43,
+                                              log(1.1239 + 1.1328 / (b - 3.4)),
+                                              [&](V k) { return log_poisson(k, rate); });
   return convert(where(rate < kSmallMean, few, many), self.dtype());
 }
 
 Value binomial(Call& call, V trials, V probability, const Generator& generator) {
   const Dims shape = broadcast_shapes(trials.shape(), probability.shape());
   Draw draw(call, generator, shape);
-  const Value n = broadcast_to(convert(floating(trials), DType::F64), shape),
-              given = convert(floating(probability), DType::F64);
+  const Value n = broadcast_to(floating(trials), shape),
+              given = convert(floating(probability), n.dtype());
   const Value p = maximum(minimum(given, 1 - given), 0), odds = p / (1 - p);
   const Value few =
       by_inversion(draw, exp(n * log1p(-p)), [&](V k) { return odds * (n - k) / (k + 1); });
   const Value deviation = sqrt(n * p * (1 - p)), b = 1.15 + 2.53 * deviation,
               mode = floor((n + 1) * p);
-  const auto log_mass = [&](V k) { return k * log(odds) - lgamma(k + 1) - lgamma(n - k + 1); };
+  const auto log_mass = [&](V k) {
+    return where(k > n, -INFINITY, log_poisson(k, n * p) + log_poisson(n - k, n - n * p));
+  };
   const Value many = by_transformed_rejection(draw, n * p, 0.0248 * b + 0.01 * p - 0.0873, b,
                                               n * p + 0.5, log((2.83 + 5.1 / b) * deviation),
                                               [&](V k) { return log_mass(k) - log_mass(mode); });

@@ -154,6 +154,22 @@ Value expand_top_k(const Node& node, const Values& operands) {
                    axis);
 }
 
+Value expand_scan(Op combiner, const Value& x, int64_t axis) {
+  const int64_t size = x.size(axis);
+  if (size <= 1) return x;
+  const Value nothing = identity_of(combiner, x.dtype());
+  const Value whole = extend(x, axis, 0, size % 2, nothing);
+  Dims shape = whole.shape();
+  shape[axis] /= 2;
+  shape.insert(axis + 1, 2);
+  const Value pairs = reshape(whole, shape), first = narrow(pairs, axis + 1, 0, 1);
+  const Value sums = combine(combiner, first, narrow(pairs, axis + 1, 1, 1));
+  const Value totals = unsqueeze(
+      expand_scan(combiner, reshape(sums, remove_axes(shape, {axis + 1})), axis), axis + 1);
+  const Value between = combine(combiner, extend(totals, axis, 1, -1, nothing), first);
+  return narrow(reshape(concat({between, totals}, axis + 1), whole.shape()), axis, 0, size);
+}
+
 Value expand_matmul(const Node& node, const Values& operands) {
   const Value a = node.attributes[0] != 0 ? swap_last_axes(operands[0]) : operands[0];
   const Value b = node.attributes[1] != 0 ? swap_last_axes(operands[1]) : operands[1];

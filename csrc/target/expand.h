@@ -12,6 +12,8 @@ ir::Value expand_update(const ir::Node& node, const ir::Values& operands);
 ir::Value expand_single_scatter(const ir::Node& node, const ir::Values& operands);
 // The first few of a long sort, in linear time. Gives nothing for other slices.
 ir::Value expand_top_k(const ir::Node& node, const ir::Values& operands);
+// By halving, for the combiners that make the TPU compiler abort in a window.
+ir::Value expand_scan(ir::Op combiner, const ir::Value& x, int64_t axis);
 ir::Value expand_matmul(const ir::Node& node, const ir::Values& operands);
 
 }  // namespace tpu::target

@@ -13,6 +13,8 @@ using namespace ir;
 std::string Target::to_stablehlo(const Graph& graph, const std::vector<int64_t>& donations) const {
   Graph lowered = rewrite(graph, [](const Node& node, const Values& operands) {
     if (node.op == Op::Update) return expand_update(node, operands);
+    if (node.op == Op::Scan && node.combiner() == Op::LogAddExp)
+      return expand_scan(node.combiner(), operands[0], node.attributes[1]);
     if (node.op == Op::Slice) return expand_top_k(node, operands);
     return node.op == Op::Scatter ? expand_single_scatter(node, operands) : Value();
   });
