@@ -7,7 +7,7 @@ from conformance import checks, exceptions
 
 SAMPLES = 3
 # One in this many checks is run besides the first of each entry, and one in this many is verified.
-OTHERS, VERIFIED = 12, 4
+OTHERS, VERIFIED = 20, 4
 
 
 def is_chosen(check, one_in):

@@ -58,7 +58,11 @@ def test_rarer_continuous_distributions(draw, cdf):
 def test_counts(family, parameters, unverified):
     samples = family(*(torch.full((N,), value, device="tpu") for value in parameters)).sample()
     observed = torch.tensor(frequencies(samples, 1))
-    mass = family(*torch.tensor(parameters).double()).log_prob(torch.arange(len(observed))).exp()
+    mass = (
+        family(*torch.tensor(parameters).double())
+        .log_prob(torch.arange(len(observed)).double())
+        .exp()
+    )
     assert (observed - mass).cumsum(0).abs().max() < 2 / math.sqrt(N)
 
 

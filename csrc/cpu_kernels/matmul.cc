@@ -67,7 +67,8 @@ struct Kernel {
     const int64_t whole = p.depth / kStep * kStep;
     // NOLINTNEXTLINE(modernize-avoid-c-arrays): std::array drops the attribute.
     Floats sums[kRows][kColumns] = {};
-    const Element* ahead = w + kColumns * p.depth + kPrefetchBytes / sizeof(Element);
+    constexpr int64_t kPrefetched = kPrefetchBytes / sizeof(Element);
+    const Element* ahead = w + kColumns * p.depth + kPrefetched;
     for (int64_t k = 0; k < whole; k += kStep, ahead += kColumns * kStep) {
 #pragma GCC unroll 4
       for (int c = 0; c < kColumns; ++c) {

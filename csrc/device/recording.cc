@@ -24,8 +24,9 @@ void finish_op(c10::DeviceIndex device, uint32_t op) {
 // Each takes its tasks in order, so it is enough to give it one that holds nothing of Python's.
 void wait_for_autograd_threads() {
   const c10::InferenceMode inference(false);
-  for (c10::DeviceIndex device = 0; device < runtime::device_count(); ++device) {
-    const at::Tensor x = empty({0}, c10::kFloat, device).requires_grad_();
+  for (int device = 0; device < runtime::device_count(); ++device) {
+    const at::Tensor x =
+        empty({0}, c10::kFloat, static_cast<c10::DeviceIndex>(device)).requires_grad_();
     try {
       torch::autograd::grad({x.alias()}, {x}, {x.detach()});
     } catch (const c10::Error&) {

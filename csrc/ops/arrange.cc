@@ -1,4 +1,5 @@
 // Ops that make tensors from numbers, and that move elements without changing them.
+#include <ATen/core/ATen_fwd.h>
 #include <ATen/native/RangeUtils.h>
 #include <ATen/ops/cat_meta.h>
 #include <ATen/ops/tril_meta.h>

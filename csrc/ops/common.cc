@@ -110,13 +110,13 @@ Value search_sorted(V sorted, V values, bool right) {
                   bisect)[0];
 }
 
-Value vector_norm(V self, double order, const Dims& axes) {
-  const Value x = abs(self);
-  if (order == 0) return sum(convert(x != 0, x.dtype()), axes);
-  if (order == 1) return sum(x, axes);
-  if (order == 2) return sqrt(sum(abs_squared(self), axes));
-  if (std::isinf(order)) return order > 0 ? amax(x, axes) : amin(x, axes);
-  return pow(sum(pow(x, like(x, order)), axes), like(x, 1 / order));
+Value vector_norm(V x, double order, const Dims& axes) {
+  const Value size = abs(x);
+  if (order == 0) return sum(convert(size != 0, size.dtype()), axes);
+  if (order == 1) return sum(size, axes);
+  if (order == 2) return sqrt(sum(abs_squared(x), axes));
+  if (std::isinf(order)) return order > 0 ? amax(size, axes) : amin(size, axes);
+  return pow(sum(pow(size, like(size, order)), axes), like(size, 1 / order));
 }
 
 Value linspace(V start, V end, int64_t steps) {

@@ -1,5 +1,6 @@
 // Reductions and scans.
 
+#include <ATen/core/ATen_fwd.h>
 #include <ATen/ops/all_meta.h>
 #include <ATen/ops/amax_meta.h>
 #include <ATen/ops/amin_meta.h>

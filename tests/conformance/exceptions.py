@@ -28,6 +28,10 @@ def shapes_if_training(result, given, sample):
     return shapes(result, given, sample) if is_random else result
 
 
+def shapes_if_approximate(result, given, sample):
+    return result if sample.kwargs.get("M") is None else shapes(result, given, sample)
+
+
 def indexed_values(result, given, sample):
     """The values, and the elements that the indices point to."""
     values, indices = result
@@ -36,6 +40,16 @@ def indexed_values(result, given, sample):
         values, indices = values.sort(dim).values, indices.gather(dim, values.argsort(dim))
     if given.dim() == 0 or (indices.dim() > 0 and indices.numel() == 0):
         return values, indices
+    return values, given.gather(
+        dim, indices if indices.dim() == given.dim() else indices.unsqueeze(dim)
+    )
+
+
+def values_and_indexed_modes(result, given, sample):
+    values, indices = result
+    if given.dim() == 0:
+        return result
+    dim = sample.args[0] if sample.args else sample.kwargs.get("dim", -1)
     return values, given.gather(
         dim, indices if indices.dim() == given.dim() else indices.unsqueeze(dim)
     )
@@ -61,6 +75,7 @@ def singular_values_and_old_product(result, given, sample):
 
 
 RANDOM = "The result is random. tests/test_random.py checks its distribution."
+TIES = "Which of several equal elements is indexed is unspecified."
 
 # A reason, what is compared instead, and the entries.
 PARTLY_SPECIFIED = [
@@ -74,7 +89,13 @@ PARTLY_SPECIFIED = [
     ),
     (RANDOM, shapes_if_training, "nn.functional.*dropout* nn.functional.rrelu"),
     (RANDOM, shapes_if_dropping, "nn.functional.scaled_dot_product_attention"),
-    ("Which of several equal elements is indexed is unspecified.", indexed_values, "kthvalue topk"),
+    (
+        "Above the rank asked for, the result depends on a random projection.",
+        shapes_if_approximate,
+        "svd_lowrank",
+    ),
+    (TIES, indexed_values, "kthvalue topk"),
+    (TIES, values_and_indexed_modes, "mode"),
     (
         "The saved statistics of narrow floats are float32, as on CUDA.",
         in_float32,
@@ -122,19 +143,20 @@ def matches(text, patterns):
     return any(fnmatch.fnmatchcase(text, pattern) for pattern in patterns.split())
 
 
-def specified(name, form):
-    """A function from what a form gives, and its sample, to what is compared."""
+def specified(name, form, results, sample):
+    """What is compared, of the results that a form gives for a sample."""
     for _, reduce, names in PARTLY_SPECIFIED:
         if not matches(name, names):
             continue
         if reduce.__name__.startswith("shapes"):
-            return lambda results, sample, reduce=reduce: reduce(results, None, sample)
-        if form in ("forward", "noncontiguous", "into_out"):
-            return lambda results, sample, reduce=reduce: reduce(
-                *tree_map_only(torch.Tensor, torch.Tensor.cpu, (tuple(results[0]), results[1])),
-                sample,
+            if (reduced := reduce(results, None, sample)) is not results:
+                return reduced
+        elif form in ("forward", "noncontiguous", "into_out"):
+            outputs, given = tree_map_only(
+                torch.Tensor, torch.Tensor.cpu, (tuple(results[0]), results[1])
             )
-    return lambda results, sample: results
+            return reduce(outputs, given, sample)
+    return results
 
 
 def has_other_strides(name):

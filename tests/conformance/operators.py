@@ -97,7 +97,7 @@ def check(name, form, dtype, limit):
         check_errors(entry)
         return False
     run = functools.partial(getattr(forms, form), entry)
-    specified = exceptions.specified(name, form)
+    specified = functools.partial(exceptions.specified, name, form)
     expected = []
     for sample in samples_of(entry, form, getattr(torch, dtype), limit):
         try:
