@@ -81,3 +81,9 @@ def test_a_few_of_many_are_those_that_a_stable_sort_puts_first(largest):
         expected = [part[:, :7] for part in x.sort(dim=1, descending=largest, stable=True)]
         actual = to_host(list(x.to("tpu").topk(7, 1, largest)))
         torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
+
+
+def test_constants_compare_by_their_signs():
+    """Both sides are part of the program here, so the compiler folds them."""
+    rows = torch.nonzero_static(torch.ones(5, 0, 5, device="tpu"), size=2, fill_value=7)
+    assert rows.tolist() == [[7] * 3] * 2

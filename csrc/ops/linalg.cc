@@ -120,6 +120,11 @@ Value cross(V a, V b, int64_t dim) {
   return turned(a, 1) * turned(b, 2) - turned(a, 2) * turned(b, 1);
 }
 
+// PyTorch's derivatives expect those of the transpose, where its own kernels save a copy by that.
+Lu factors_of_determinant(const Tensor& a) {
+  return Lu::of(widen(read(a.is_contiguous() && !a.is_complex() ? a.mT() : a)));
+}
+
 const OpFamily kLinalg([] {
   structured<structured_linalg_lu_factor_ex>(
       "linalg_lu_factor_ex", [](Call& call, V a, bool pivoting, bool check_errors) {
@@ -152,12 +157,12 @@ const OpFamily kLinalg([] {
     finish_checked(call, {lu.solve(identity(a.shape(), wide(a.dtype()))), singular_pivot(lu)},
                    check_errors, "linalg.inv_ex");
   });
-  structured<structured__linalg_det>("_linalg_det", [](V a) {
-    const Lu lu = Lu::of(widen(a));
-    return Values{reduce(Op::Mul, signed_diagonal(lu), {a.rank() - 2}), lu.factors, lu.pivots + 1};
+  structured<structured__linalg_det>("_linalg_det", [](const Tensor& a) {
+    const Lu lu = factors_of_determinant(a);
+    return Values{reduce(Op::Mul, signed_diagonal(lu), {a.dim() - 2}), lu.factors, lu.pivots + 1};
   });
-  structured<structured__linalg_slogdet>("_linalg_slogdet", [](V a) {
-    const Lu lu = Lu::of(widen(a));
+  structured<structured__linalg_slogdet>("_linalg_slogdet", [](const Tensor& a) {
+    const Lu lu = factors_of_determinant(a);
     const Value d = signed_diagonal(lu);
     return Values{reduce(Op::Mul, sign(d), {d.rank() - 1}), sum(log(abs(d)), {d.rank() - 1}),
                   lu.factors, lu.pivots + 1};

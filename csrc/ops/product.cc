@@ -58,16 +58,21 @@ Value dot(V a, V b) {
 int64_t choose_attention(const Tensor& query, const Tensor& key, const Tensor& value,
                          const std::optional<Tensor>& mask, double dropout, bool causal,
                          std::optional<double> /*scale*/, bool grouped) {
+  // The fused op has no rules for torch.func.
+  const auto is_transformed = [](const Tensor& x) {
+    return x.key_set().has_any(c10::DispatchKeySet(
+        {c10::DispatchKey::FuncTorchBatched, c10::DispatchKey::FuncTorchGradWrapper}));
+  };
   const auto is_plain = [&](const Tensor& x) {
-    return !x.is_nested() && x.dim() == 4 && x.sym_numel() != 0 &&
+    return !x.is_nested() && !is_transformed(x) && x.dim() == 4 && x.sym_numel() != 0 &&
            x.sym_size(0) == query.sym_size(0) && x.is_floating_point();
   };
   const bool masked = mask && mask->defined();
-  const bool fused = at::globalContext().userEnabledOverrideableSDP() && dropout == 0 &&
-                     is_plain(query) && is_plain(key) && is_plain(value) &&
-                     key.sym_size(1) == value.sym_size(1) &&
-                     (grouped || query.sym_size(1) == key.sym_size(1)) &&
-                     !(masked && (causal || mask->dim() > 4 || mask->requires_grad()));
+  const bool fused =
+      at::globalContext().userEnabledOverrideableSDP() && dropout == 0 && is_plain(query) &&
+      is_plain(key) && is_plain(value) && key.sym_size(1) == value.sym_size(1) &&
+      (grouped || query.sym_size(1) == key.sym_size(1)) &&
+      !(masked && (causal || mask->dim() > 4 || mask->requires_grad() || is_transformed(*mask)));
   return static_cast<int64_t>(fused ? at::SDPBackend::overrideable : at::SDPBackend::math);
 }
 

@@ -119,6 +119,14 @@ Value hyperbolic_cosine(V z) {
   return complex(cosh(real(z)) * cos(imag(z)), sinh(real(z)) * sin(imag(z)));
 }
 
+// XLA's is a few units of the last place off in the tails, which its derivative magnifies. A step
+// of Newton's method mends that.
+Value inverse_erf(V x) {
+  const Value y = erfinv(x), size = abs(y);
+  const Value step = (erfc(size) - (1 - abs(x))) * exp(y * y) / (2 * std::numbers::inv_sqrtpi);
+  return where((size > 1) & isfinite(y), y + sign(y) * step, y);
+}
+
 Value angle(const Tensor& self) {
   if (self.is_complex()) return atan2(imag(read(self)), real(read(self)));
   const Value x =
@@ -172,7 +180,7 @@ const OpFamily kUnary([] {
   arithmetic<structured_tanh>("tanh", ir::tanh);
   arithmetic<structured_sigmoid>("sigmoid", ir::sigmoid);
   arithmetic<structured_erf>("erf", ir::erf);
-  arithmetic<structured_erfinv>("erfinv", ir::erfinv);
+  arithmetic<structured_erfinv>("erfinv", inverse_erf);
   arithmetic<structured_erfc>("erfc", ir::erfc);
   arithmetic<structured_sinh>("sinh", hyperbolic_sine);
   arithmetic<structured_cosh>("cosh", hyperbolic_cosine);

@@ -22,10 +22,16 @@ std::string constant_attribute(const Node& node) {
   return str("value = dense<\"0x", hex, "\"> : ", tensor_type(node.dtype, {}));
 }
 
-std::string comparison_attribute(Op op) {
+// Without the type, XLA folds a comparison of two constants as if they were unsigned.
+std::string comparison_attribute(Op op, DType dtype) {
   constexpr std::array kDirections = {"EQ", "NE", "LT", "LE"};
   return str("comparison_direction = #stablehlo<comparison_direction ",
-             kDirections[static_cast<int>(op) - static_cast<int>(Op::Equal)], ">");
+             kDirections[static_cast<int>(op) - static_cast<int>(Op::Equal)],
+             ">, compare_type = #stablehlo<comparison_type ",
+             is(dtype, kInexact)  ? "FLOAT"
+             : is(dtype, kSigned) ? "SIGNED"
+                                  : "UNSIGNED",
+             ">");
 }
 
 std::string slice_attributes(const Node& node) {
@@ -118,7 +124,7 @@ std::string tensor_type(DType dtype, const Dims& shape) {
 }
 
 std::string attributes_of(const Node& node) {
-  if (is_comparison(node.op)) return comparison_attribute(node.op);
+  if (is_comparison(node.op)) return comparison_attribute(node.op, node.operands[0].dtype());
   switch (node.op) {
     case Op::Constant:
       return constant_attribute(node);

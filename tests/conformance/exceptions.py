@@ -151,7 +151,9 @@ def specified(name, form, results, sample):
         if reduce.__name__.startswith("shapes"):
             if (reduced := reduce(results, None, sample)) is not results:
                 return reduced
-        elif form in ("forward", "noncontiguous", "into_out"):
+        elif form in ("forward", "noncontiguous", "into_out") or (
+            form == "vmap" and reduce.__name__.endswith("product")
+        ):
             outputs, given = tree_map_only(
                 torch.Tensor, torch.Tensor.cpu, (tuple(results[0]), results[1])
             )
