@@ -102,7 +102,10 @@ Value nonzero(Call& call, const Tensor& self) {
   const Tensor total =
       to_tensor(sum(convert(read(flat) >= 0, index_dtype(self.numel()))), call.device());
   const auto found = total.item<int64_t>();
-  return to_coordinates(narrow(read(flat), 0, 0, found), self.sizes());
+  const Value rows = to_coordinates(narrow(read(flat), 0, 0, found), self.sizes());
+  // Each coordinate is contiguous, as on the CPU and on CUDA.
+  call.plan_output(0, to_sizes(rows.shape()), {1, std::max<int64_t>(rows.size(0), 1)}, c10::kLong);
+  return rows;
 }
 
 Value nonzero_static(V x, int64_t size, int64_t fill) {

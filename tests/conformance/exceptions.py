@@ -45,14 +45,18 @@ def indexed_values(result, given, sample):
     )
 
 
-def values_and_indexed_modes(result, given, sample):
+def values_and_indexed_ties(result, given, sample):
     values, indices = result
-    if given.dim() == 0:
+    if given.dim() == 0 or sample.kwargs.get("stable"):
         return result
     dim = sample.args[0] if sample.args else sample.kwargs.get("dim", -1)
     return values, given.gather(
         dim, indices if indices.dim() == given.dim() else indices.unsqueeze(dim)
     )
+
+
+def indexed_ties(result, given, sample):
+    return values_and_indexed_ties((None, result), given, sample)
 
 
 def in_float32(result, given, sample):
@@ -95,7 +99,8 @@ PARTLY_SPECIFIED = [
         "svd_lowrank",
     ),
     (TIES, indexed_values, "kthvalue topk"),
-    (TIES, values_and_indexed_modes, "mode"),
+    (TIES, values_and_indexed_ties, "mode sort"),
+    (TIES, indexed_ties, "argsort"),
     (
         "The saved statistics of narrow floats are float32, as on CUDA.",
         in_float32,
@@ -111,7 +116,13 @@ PARTLY_SPECIFIED = [
 ]
 
 # A reason, and the entries whose outputs have other strides than the CPU's.
-OTHER_STRIDES = []
+OTHER_STRIDES = [
+    (
+        "The CPU's follow the order in which its FFT library took the axes. Ours are contiguous.",
+        "fft.*fft*",
+    ),
+    ("A result that was computed on the host comes back contiguous.", "linalg.lstsq*"),
+]
 
 # A reason, and the checks that are not run, as NAME-FORM-DTYPE. Each counts as a miss.
 SKIPPED = [
@@ -125,6 +136,12 @@ SKIPPED = [
     ),
 ]
 
+# A reason, and the checks that raise. Each counts as a miss.
+REFUSED = [
+    ("XLA has no complex numbers of 32 bits.", "chalf-* complex-forward-float16"),
+    ("The device has no sparse layouts.", "to_sparse-*"),
+]
+
 # A reason, and the entries that run an op on the host.
 ON_HOST = [
     (
@@ -135,7 +152,9 @@ ON_HOST = [
 
 
 def is_slow_to_verify(name, sample):
-    """libtpu takes minutes over this one convolution of a single channel, and then accepts it."""
+    """libtpu takes minutes over these samples, and then accepts them. Others take their place."""
+    if name == "grid_sampler_3d":
+        return sample.input.numel() > 100_000
     return name == "nn.functional.conv3d" and sample.kwargs.get("dilation") == 3
 
 
@@ -154,15 +173,16 @@ def specified(name, form, results, sample):
         elif form in ("forward", "noncontiguous", "into_out") or (
             form == "vmap" and reduce.__name__.endswith("product")
         ):
-            outputs, given = tree_map_only(
-                torch.Tensor, torch.Tensor.cpu, (tuple(results[0]), results[1])
-            )
-            return reduce(outputs, given, sample)
+            return reduce(*tree_map_only(torch.Tensor, torch.Tensor.cpu, results), sample)
     return results
 
 
 def has_other_strides(name):
     return any(matches(name, names) for _, names in OTHER_STRIDES)
+
+
+def is_refused(check):
+    return any(matches(str(check), checks) for _, checks in REFUSED)
 
 
 def runs_on_host(check):

@@ -95,7 +95,7 @@ class DeviceSegment(Segment):
 
         def run(inputs: list[Any]) -> list[Any]:
             if capturable:
-                uploaded = inputs.copy()
+                uploaded = inputs.copy() if self.on_host else inputs
                 for place in self.on_host:
                     uploaded[place] = inputs[place].to(self.device)
                 try:
