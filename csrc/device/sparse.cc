@@ -97,6 +97,11 @@ Tensor& scale_in_place(Tensor& self, const Tensor& number) {
   return self.copy_(scale<kOp>(self, number));
 }
 
+// mul_ by a Python number comes here, with the number first.
+Tensor& multiply_into(const Tensor& a, const Tensor& b, Tensor& out) {
+  return out.copy_(a.is_sparse() ? scale<&Tensor::mul>(a, b) : scale<&Tensor::mul>(b, a));
+}
+
 Tensor negate(const Tensor& self) { return with_values(self, self._values().neg()); }
 
 Tensor mask(const Tensor& self, const Tensor& pattern) {
@@ -154,6 +159,7 @@ void register_sparse(torch::Library& aten, torch::Library& all) {
   aten.impl("add.Tensor", device::add);
   aten.impl("add_.Tensor", add_in_place);
   aten.impl("mul.Tensor", scale<&Tensor::mul>);
+  aten.impl("mul.out", multiply_into);
   aten.impl("div.Tensor", scale<&Tensor::div>);
   aten.impl("mul_.Tensor", scale_in_place<&Tensor::mul>);
   aten.impl("div_.Tensor", scale_in_place<&Tensor::div>);

@@ -67,7 +67,9 @@ Value zeta(V s, V q) {
     term = term * (s + (2 * k - 1)) / next * (s + 2 * k) / next / ((2 * k + 1) * (2 * k + 2));
   }
   const Value infinity = highest(s.dtype());
-  return where(s == 1, infinity, where(s < 1, NAN, where(pole, infinity, head + tail)));
+  return where(
+      s == 1, infinity,
+      where(s < 1, NAN, where(pole, infinity, head + where(isinf(s) & (head != 0), 0, tail))));
 }
 
 Value polygamma(int64_t order, V x) {

@@ -131,6 +131,10 @@ SKIPPED = [
         "byte-extreme-* char-extreme-* short-extreme-* int-extreme-* long-extreme-*",
     ),
     (
+        "For an argument that is NaN, the CPU returns a variable that it never set. We give NaN.",
+        "special.*_polynomial_*-extreme-*",
+    ),
+    (
         "A bad dim is an IndexError, as on every device but the CPU.",
         "narrow_copy-errors-*",
     ),

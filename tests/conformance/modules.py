@@ -60,7 +60,9 @@ def check(name, form, dtype, limit):
         made = entry.module_cls(*sample.constructor_input.args, **sample.constructor_input.kwargs)
         if entry.is_lazy:
             made(*sample.forward_input.args, **sample.forward_input.kwargs)
-        cases.append((without_chance(made.train(form == "train")), sample.forward_input))
+        cases.append(
+            (without_chance(made.to(options["dtype"]).train(form == "train")), sample.forward_input)
+        )
     actual = [run(*case, "tpu", form) for case in cases]
     by_accuracy = False
     for case, got in zip(cases, actual, strict=True):
