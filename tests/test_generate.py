@@ -22,7 +22,7 @@ def on_device():
     return load("tpu")
 
 
-def test_float32_gives_the_cpus_tokens_and_logits(on_device, unverified, record_property):
+def test_float32_gives_the_cpus_tokens_and_logits(on_device, unverified):
     options = {"max_new_tokens": 64, "output_logits": True, "return_dict_in_generate": True}
     reference, inputs = load("cpu")
     expected = reference.generate(**inputs, **options)
@@ -30,7 +30,6 @@ def test_float32_gives_the_cpus_tokens_and_logits(on_device, unverified, record_
     actual = model.generate(**inputs, **options)
     assert actual.sequences.tolist() == expected.sequences.tolist()
     logits = torch.stack([step.cpu() for step in actual.logits])
-    record_property("largest difference", (logits - torch.stack(expected.logits)).abs().max())
     torch.testing.assert_close(logits, torch.stack(expected.logits), rtol=0, atol=1e-3)
 
 
