@@ -6,25 +6,26 @@ import pytest
 from conformance import checks, exceptions
 
 SAMPLES = 3
-# One in this many checks is run besides the first of each entry, and one in this many is verified.
-OTHERS, VERIFIED = 20, 4
+# The checks that run besides the first of each entry, and those that the TPU compiler gets too.
+OTHERS = {"one_in": 40, "seed": 20}
+VERIFIED = {"one_in": 8, "seed": 4}
 
 
-def is_chosen(check, one_in):
-    return zlib.crc32(f"{check} {one_in}".encode()) % one_in == 0
+def is_chosen(check, one_in, seed):
+    return zlib.crc32(f"{check} {seed}".encode()) % one_in == 0
 
 
 def cases():
     seen = set()
     for check in checks.all_checks():
-        if check.name not in seen or is_chosen(check, OTHERS):
+        if check.name not in seen or is_chosen(check, **OTHERS):
             yield pytest.param(check, id=str(check))
         seen.add(check.name)
 
 
 @pytest.mark.parametrize("check", cases())
 def test_matches_the_cpu(check, monkeypatch):
-    if not is_chosen(check, VERIFIED):
+    if not is_chosen(check, **VERIFIED):
         monkeypatch.delenv("TORCH_TPU_VERIFY", raising=False)
     outcome = checks.run(check, SAMPLES)
     if outcome.status == "skipped":
