@@ -41,11 +41,12 @@ file(GLOB KERNEL_SOURCES CONFIGURE_DEPENDS csrc/cpu_kernels/*.cc)
 add_library(cpu_kernels OBJECT ${KERNEL_SOURCES})
 set_target_properties(cpu_kernels PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)
 target_compile_options(cpu_kernels PRIVATE -O3 -ffp-contract=fast -Wno-psabi)
-target_include_directories(cpu_kernels SYSTEM PRIVATE "${JAXLIB}/include")
+target_include_directories(cpu_kernels SYSTEM PRIVATE "${JAXLIB}/include" "${TORCH}/include")
 target_link_libraries(cpu_kernels PRIVATE torch_tpu_core)
 
 # Torch is linked by path: its own CMake package demands the CUDA toolkit if it was built for CUDA.
-file(GLOB TORCH_SOURCES CONFIGURE_DEPENDS csrc/device/*.cc csrc/ops/*.cc csrc/python/*.cc)
+file(GLOB TORCH_SOURCES CONFIGURE_DEPENDS csrc/device/*.cc csrc/ops/*.cc csrc/distributed/*.cc
+  csrc/python/*.cc)
 python_add_library(_C MODULE WITH_SOABI ${TORCH_SOURCES})
 set_target_properties(_C PROPERTIES CXX_VISIBILITY_PRESET hidden)
 target_include_directories(_C SYSTEM PRIVATE "${TORCH}/include")

@@ -124,21 +124,6 @@ def test_the_metadata_server_is_ruled_out_before_any_plugin_loads():
     assert run_python(script, TORCH_TPU_PLATFORM="cpu").stdout == "b'1'\n"
 
 
-def test_chips_are_told_from_googles_other_pci_devices(tmp_path):
-    devices = [
-        ("0x1ae0", "0x006f"),
-        ("0x1ae0", "0x006f"),
-        ("0x1ae0", "0x0042"),
-        ("0x10de", "0x006f"),
-    ]
-    for slot, (vendor, device) in enumerate(devices):
-        (tmp_path / str(slot)).mkdir()
-        (tmp_path / str(slot) / "vendor").write_text(vendor + "\n")
-        (tmp_path / str(slot) / "device").write_text(device + "\n")
-    assert _C.count_tpu_chips(str(tmp_path)) == 2
-    assert _C.count_tpu_chips(str(tmp_path / "missing")) == 0
-
-
 def test_the_cpu_platform_can_pose_as_several_devices():
     script = """
     import torch

@@ -7,6 +7,8 @@
 
 #include "cpu_kernels/attention.h"
 #include "cpu_kernels/matmul.h"
+#include "cpu_kernels/ragged.h"
+#include "runtime/group.h"
 #include "target/cpu.h"
 
 namespace tpu::cpu_kernels {
@@ -79,6 +81,32 @@ void update_in_place(const Buffers& in) {
   });
 }
 
+void multiply_groups(const Buffers& in) {
+  const bool by_rows = in[1].rank == 3;
+  multiply_ragged({.a = in[0].data,
+                   .b = in[1].data,
+                   .result = in.result().data,
+                   .sizes = {in.data<int32_t>(2), static_cast<size_t>(in[2].dims[0])},
+                   .rows = in[0].dims[0],
+                   .depth = in[0].dims[1],
+                   .columns = in.result().dims[by_rows ? 1 : 2],
+                   .by_rows = by_rows,
+                   .transposed = *in.data<int32_t>(3) != 0,
+                   .bfloat16 = in[0].dtype == XLA_FFI_DataType_BF16});
+}
+
+void carry_collective(const Buffers& in) {
+  const auto dtype = static_cast<ir::DType>(*in.data<int64_t>(1));
+  const auto bytes = [&](const XLA_FFI_Buffer& buffer) {
+    return std::span(static_cast<std::byte*>(buffer.data),
+                     ir::product({buffer.dims, buffer.dims + buffer.rank}) * width(dtype));
+  };
+  const ir::Collective collective{static_cast<ir::Collective::Kind>(*in.data<int64_t>(2)),
+                                  static_cast<ir::Op>(*in.data<int64_t>(3))};
+  runtime::Group::find(*in.data<int64_t>(4))
+      ->carry(collective, dtype, bytes(in[0]), bytes(in.result()));
+}
+
 // XLA probes a handler for its version before it calls it in earnest.
 bool answer_probe(const XLA_FFI_CallFrame& frame) {
   if (frame.extension_start == nullptr || frame.extension_start->type != XLA_FFI_Extension_Metadata)
@@ -99,9 +127,11 @@ XLA_FFI_Error* handle(XLA_FFI_CallFrame* frame) noexcept {
     if (!answer_probe(*frame)) kKernel(Buffers{*frame});
     return nullptr;
   } catch (const std::exception& error) {
-    XLA_FFI_Error_Create_Args args{.struct_size = XLA_FFI_Error_Create_Args_STRUCT_SIZE,
-                                   .message = error.what(),
-                                   .errc = XLA_FFI_Error_Code_RESOURCE_EXHAUSTED};
+    const bool exhausted = dynamic_cast<const std::bad_alloc*>(&error) != nullptr;
+    XLA_FFI_Error_Create_Args args{
+        .struct_size = XLA_FFI_Error_Create_Args_STRUCT_SIZE,
+        .message = error.what(),
+        .errc = exhausted ? XLA_FFI_Error_Code_RESOURCE_EXHAUSTED : XLA_FFI_Error_Code_ABORTED};
     return frame->api->XLA_FFI_Error_Create(&args);
   }
 }
@@ -117,8 +147,11 @@ std::pair<std::string_view, void*> entry(target::CpuKernel kernel) {
 std::map<std::string_view, void*> handlers() {
   using enum target::CpuKernel;
   return {entry<multiply_rows<false>>(RowsTimesMatrix),
-          entry<multiply_rows<true>>(RowsTimesTransposed), entry<attend_queries>(Attend),
-          entry<update_in_place>(UpdateInPlace)};
+          entry<multiply_rows<true>>(RowsTimesTransposed),
+          entry<attend_queries>(Attend),
+          entry<update_in_place>(UpdateInPlace),
+          entry<multiply_groups>(RaggedMatmul),
+          entry<carry_collective>(Collective)};
 }
 
 }  // namespace tpu::cpu_kernels

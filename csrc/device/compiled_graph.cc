@@ -118,6 +118,8 @@ struct CompiledGraph::Specialisation {
   // Storages are numbered: those of the inputs, and then these new ones.
   std::vector<size_t> new_bytes, written;
   std::vector<Output> outputs;
+  // The inputs that were donated to a kernel, and what reading them then throws.
+  std::vector<std::pair<size_t, std::exception_ptr>> donated;
 
   Specialisation(const Operands& inputs, Storages& given, const Body& body,
                  const pjrt::Options& flags) {
@@ -152,11 +154,14 @@ struct CompiledGraph::Specialisation {
     std::vector<Value> results;
     std::vector<bool> overwritten;
     for (size_t i = 0; i < storages.all.size(); ++i) {
-      const Value value = slot_of(storages.all[i]).get();
+      const std::exception_ptr failure = slot_of(storages.all[i]).failure();
+      const Value value = failure ? Value() : slot_of(storages.all[i]).get();
       const bool is_new = i >= placeholders.size();
-      overwritten.push_back(value && (is_new || value.node() != placeholders[i].node()));
+      overwritten.push_back(failure ||
+                            (value && (is_new || value.node() != placeholders[i].node())));
       if (is_new) new_bytes.push_back(storages.all[i].nbytes());
-      if (!overwritten.back()) continue;
+      if (failure) donated.emplace_back(i, failure);
+      if (failure || !overwritten.back()) continue;
       written.push_back(i);
       results.push_back(value);
     }
@@ -170,6 +175,7 @@ struct CompiledGraph::Specialisation {
     for (const size_t bytes : new_bytes) storages.push_back(new_storage(bytes, device));
     for (const size_t i : written) results.push_back(&slot_of(storages[i]));
     function->call(arguments, results);
+    for (const auto& [i, failure] : donated) slot_of(storages[i]).spoil(failure);
     Operands returned;
     for (const Output& output : outputs)
       returned.push_back(output.layout ? output.layout->over(storages[output.storage])

@@ -65,13 +65,15 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
   c10::DeviceIndex deviceCount() const noexcept override {
     return static_cast<c10::DeviceIndex>(runtime::device_count());
   }
-  c10::Device getDevice() const override { return {kTpu, current}; }
+  c10::Device getDevice() const override { return {kTpu, current_device()}; }
   void setDevice(c10::Device device) const override { current = resolve_device(device.index()); }
   void uncheckedSetDevice(c10::Device device) const noexcept override {
     if (device.has_index()) current = device.index();
   }
   c10::Device exchangeDevice(c10::Device device) const override {
-    return {kTpu, std::exchange(current, resolve_device(device.index()))};
+    const c10::Device previous = getDevice();
+    setDevice(device);
+    return previous;
   }
   void synchronizeDevice(c10::DeviceIndex index) const override {
     const int device = resolve_device(index);  // NOLINT(bugprone-signed-char-misuse)
@@ -98,11 +100,13 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
     return stream(device, next_stream++);
   }
   c10::Stream exchangeStream(c10::Stream next) const override {
-    return stream(next.device(), std::exchange(current_streams.at(next.device_index()), next.id()));
+    return stream(
+        next.device(),
+        std::exchange(current_streams.at(resolve_device(next.device_index())), next.id()));
   }
   bool queryStream(const c10::Stream& queue) const override {
     return !runtime::started() ||
-           translate_errors([&] { return runtime::is_idle(queue.device_index()); });
+           translate_errors([&] { return runtime::is_idle(resolve_device(queue.device_index())); });
   }
   void synchronizeStream(const c10::Stream& queue) const override {
     synchronizeDevice(queue.device_index());
@@ -133,14 +137,17 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
 
 }  // namespace
 
-c10::DeviceIndex current_device() { return current; }
+c10::DeviceIndex current_device() {
+  const int own = runtime::own_device();
+  return own < 0 ? current : static_cast<c10::DeviceIndex>(own);
+}
 
 c10::DeviceIndex resolve_device(c10::DeviceIndex index) {
-  if (index < 0) return current;
+  if (index < 0) return current_device();
   TORCH_CHECK(index < runtime::device_count(), "invalid device ordinal: there is no tpu:", +index,
               " among ", runtime::device_count(),
               " device(s). On the CPU platform, TORCH_TPU_CPU_DEVICES sets how many there are");
-  return index;
+  return runtime::own_device() < 0 ? index : current_device();
 }
 
 void register_guard() { c10::impl::registerDeviceGuard(kTpu, new Guard); }

@@ -7,7 +7,8 @@ namespace tpu::device {
 inline constexpr c10::DeviceType kTpu = c10::DeviceType::PrivateUse1;
 
 c10::DeviceIndex current_device();
-// Turns -1 into the current device, and throws if there is no such device.
+// Turns -1 into the current device, and any index of a rank into its own. Throws if there is no
+// such device.
 c10::DeviceIndex resolve_device(c10::DeviceIndex index);
 
 }  // namespace tpu::device

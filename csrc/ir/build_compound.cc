@@ -31,8 +31,6 @@ void require_indices(Op op, const Value& x, const Dims& axes, const Values& indi
   }
 }
 
-enum AttentionAttribute : uint8_t { kResult, kCausal, kPrecision, kHasBias, kHasKeyCount };
-
 }  // namespace
 
 Value identity_of(Op combiner, DType dtype) {
@@ -102,6 +100,50 @@ Value matmul(const Value& a, const Value& b, Precision precision) {
               {transpose_a ? 1 : 0, transpose_b ? 1 : 0, static_cast<int64_t>(precision)});
 }
 
+Value ragged_matmul(const Value& a, const Value& b, const Value& sizes, Precision precision) {
+  require_kind(a.dtype(), info(Op::RaggedMatmul).accepts);
+  TPU_REQUIRE(a.dtype() == b.dtype(), "expected matrices of the same dtype, but got ",
+              info(a.dtype()).name, " and ", info(b.dtype()).name);
+  const bool by_rows = b.rank() == 3;
+  TPU_REQUIRE(a.rank() == 2 && sizes.rank() == 1 &&
+                  (by_rows ? b.size(0) == sizes.size(0) && b.size(1) == a.size(1)
+                           : b.rank() == 2 && b.size(0) == a.size(0)),
+              "shapes ", a.shape(), " and ", b.shape(), " cannot be multiplied in ", sizes.shape(),
+              " groups");
+  const Dims shape =
+      by_rows ? Dims{a.size(0), b.size(2)} : Dims{sizes.size(0), a.size(1), b.size(1)};
+  if (a.numel() == 0 || b.numel() == 0 || sizes.numel() == 0) return zeros(shape, a.dtype());
+  const bool transposed = by_rows && is_transposed_matrix(b);
+  if (width(a.dtype()) < 4) precision = Precision::Default;
+  const Value counts = convert(sizes, DType::S32);
+  const Value result =
+      make(Op::RaggedMatmul, a.dtype(), shape, {a, transposed ? b->operands[0] : b, counts},
+           {transposed ? 1 : 0, static_cast<int64_t>(precision)});
+  return by_rows ? where(iota(shape, 0, DType::S32) < sum(counts), result, 0) : result;
+}
+
+Values call(int64_t function, const Values& arguments, const std::vector<Type>& results) {
+  Dims attributes{function};
+  for (const auto& [dtype, shape] : results) {
+    attributes.append({static_cast<int64_t>(dtype), shape.size()});
+    attributes.append(shape);
+  }
+  const Value called = make(Op::Call, DType::Bool, {}, arguments, std::move(attributes));
+  Values values;
+  for (const auto& [dtype, shape] : results)
+    values.push_back(make(Op::Result, dtype, shape, {called}, {values.size()}));
+  return values;
+}
+
+std::vector<Type> result_types(const Node& call) {
+  std::vector<Type> types;
+  const Dims& listed = call.attributes;
+  for (int64_t at = 1; at < listed.size(); at += 2 + listed[at + 1])
+    types.push_back(
+        {static_cast<DType>(listed[at]), listed.slice(at + 2, at + 2 + listed[at + 1])});
+  return types;
+}
+
 int64_t index_position(const Dims& axes) {
   return axes.back() - axes[0] + 1 == axes.size() ? axes[0] : 0;
 }
@@ -150,56 +192,6 @@ Value fft(const Value& x, Transform transform, int64_t length) {
       transform == Transform::RealInverse ? real_dtype(x.dtype()) : complex_dtype(x.dtype());
   if (x.numel() == 0) return zeros(shape, dtype);
   return make(Op::Fft, dtype, std::move(shape), {x}, {static_cast<int64_t>(transform)});
-}
-
-Value Attention::build(Result result) const {
-  require_kind(query.dtype(), info(Op::Attention).accepts);
-  TPU_REQUIRE(query.rank() == 4 && key.rank() == 4 && value.rank() == 4 &&
-                  key.shape().slice(0, 3) == value.shape().slice(0, 3) &&
-                  query.size(0) == key.size(0) && query.size(3) == key.size(3) && key.size(1) > 0 &&
-                  query.size(1) % key.size(1) == 0,
-              "attention cannot combine query ", query.shape(), ", key ", key.shape(),
-              " and value ", value.shape());
-  Values operands{query, key, value, scale};
-  if (bias) {
-    const Dims scores{query.size(0), query.size(1), query.size(2), key.size(2)};
-    TPU_REQUIRE(bias.rank() == 4 && broadcast_shapes(bias.shape(), scores) == scores,
-                "an attention mask of ", bias.shape(), " does not broadcast to ", scores);
-    operands.push_back(bias);
-  }
-  if (key_count) operands.push_back(key_count);
-  Dims shape = query.shape().slice(0, 3);
-  if (result == Result::Output) shape.push_back(value.size(3));
-  if (result >= Result::QueryGrad) {
-    shape = operands[static_cast<int>(result) - static_cast<int>(Result::QueryGrad)].shape();
-    operands.append({output, log_sum_exp, output_grad});
-  }
-  const DType dtype = result == Result::LogSumExp ? wide(query.dtype()) : query.dtype();
-  return make(Op::Attention, dtype, std::move(shape), std::move(operands),
-              {static_cast<int64_t>(result), causal ? 1 : 0, static_cast<int64_t>(precision),
-               bias ? 1 : 0, key_count ? 1 : 0});
-}
-
-Attention::Result Attention::result_of(const Node& node) {
-  return static_cast<Result>(node.attributes[kResult]);
-}
-
-Attention Attention::of(const Node& node, const Values& operands) {
-  Attention attention{.query = operands[0],
-                      .key = operands[1],
-                      .value = operands[2],
-                      .scale = operands[3],
-                      .causal = node.attributes[kCausal] != 0,
-                      .precision = static_cast<Precision>(node.attributes[kPrecision])};
-  int64_t next = 4;
-  if (node.attributes[kHasBias] != 0) attention.bias = operands[next++];
-  if (node.attributes[kHasKeyCount] != 0) attention.key_count = operands[next++];
-  if (next < operands.size()) {
-    attention.output = operands[next];
-    attention.log_sum_exp = operands[next + 1];
-    attention.output_grad = operands[next + 2];
-  }
-  return attention;
 }
 
 Value after(const Value& x, const Value& anchor) {

@@ -44,7 +44,7 @@ Values while_loop(const Values& initial, const std::function<Value(const Values&
   const Value loop = make(Op::Loop, DType::Bool, {}, std::move(operands), {depth.value});
   Values results;
   for (const Value& first : initial) {
-    results.push_back(make(Op::LoopResult, first.dtype(), first.shape(), {loop}, {results.size()}));
+    results.push_back(make(Op::Result, first.dtype(), first.shape(), {loop}, {results.size()}));
   }
   return results;
 }

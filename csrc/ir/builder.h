@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <vector>
 
 #include "ir/node.h"
 
@@ -92,6 +93,12 @@ enum class Precision : uint8_t { Default, High, Highest };
 Value matmul(const Value& a, const Value& b, Precision precision);
 Value swap_last_axes(const Value& x);
 
+// Products whose rows fall into consecutive groups of `sizes`. Rows after the last group are
+// ignored. The result has the dtype of the operands.
+// [rows, k] times [groups, k, n] is [rows, n]. [rows, k] times [rows, n] is [groups, k, n].
+// Attributes: whether the matrices of `b` are transposed, and the precision.
+Value ragged_matmul(const Value& a, const Value& b, const Value& sizes, Precision precision);
+
 // Indexes as NumPy does. `indices` have one shape, and there is one for each of `axes`, which
 // ascend. Indices out of range are clamped. Attributes: `axes`.
 Value gather(const Value& x, const Dims& axes, const Values& indices);
@@ -139,6 +146,15 @@ Values for_loop(const Value& turns, const Values& initial,
 Values for_loop(int64_t turns, const Values& initial,
                 const std::function<Values(const Value&, const Values&)>& body);
 
+struct Type {
+  DType dtype;
+  Dims shape;
+};
+// Calls a function from target/foreign.h. Its Result nodes pick results as those of a Loop do.
+// Attributes: `function`, then the dtype, rank and sizes of each result.
+Values call(int64_t function, const Values& arguments, const std::vector<Type>& results);
+std::vector<Type> result_types(const Node& call);
+
 // Scaled dot-product attention over [batch, heads, length, features], with grouped queries.
 // It stays one node so that each target can choose how to compute it.
 struct Attention {
@@ -149,8 +165,12 @@ struct Attention {
   Value bias;  // Of rank 4, broadcast against the scores; optional.
   // How many keys there are, if the rest of the key, value and bias is padding; optional.
   Value key_count;
+  // Of [batch, length]. A query sees the keys of its own segment alone; optional.
+  Value query_segments, key_segments;
   Value output, log_sum_exp, output_grad;  // For gradients only.
-  bool causal = false;
+  // Query i sees the keys from i - behind to i + ahead. Causal attention has nothing ahead.
+  static constexpr int64_t kUnlimited = 1 << 30;
+  int64_t behind = kUnlimited, ahead = kUnlimited;
   Precision precision = Precision::Highest;
 
   Value build(Result result) const;

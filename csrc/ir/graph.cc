@@ -3,6 +3,8 @@
 #include <unordered_map>
 #include <unordered_set>
 
+#include "support/hash.h"
+
 namespace tpu::ir {
 
 std::vector<const Node*> topological_order(const Graph& graph,
@@ -47,6 +49,18 @@ Graph rewrite(const Graph& graph, const Rule& rule) {
   return result;
 }
 
+Graph merge_duplicates(const Graph& graph) {
+  std::unordered_map<Hash, Value> built;
+  return rewrite(graph, [&](const Node& node, const Values& operands) {
+    if (node.op == Op::Parameter || node.op == Op::Carried) return Value();
+    Hash key = Hash().add(static_cast<uint64_t>(node.op)).add(static_cast<uint64_t>(node.dtype));
+    key.add_all(node.shape).add_all(node.attributes);
+    for (const Value& operand : operands) key.add(reinterpret_cast<uintptr_t>(operand.node()));
+    Value& first = built[key];
+    return first ? first : first = with_operands(node, operands);
+  });
+}
+
 std::vector<int64_t> pair_donations(const Graph& graph, const std::vector<bool>& donatable) {
   // The donatable parameters that each node could overwrite as it reads them, nearest first.
   constexpr int64_t kMostCandidates = 5;
@@ -57,9 +71,10 @@ std::vector<int64_t> pair_donations(const Graph& graph, const std::vector<bool>&
   for (const Node* node : topological_order(graph)) {
     const bool updates = node->op == Op::Update || node->op == Op::DynamicUpdate ||
                          node->op == Op::Scatter || node->op == Op::Reshape;
-    if (!updates && !is_elementwise(node->op)) continue;
+    const bool returned = node->op == Op::Result && node->operands[0]->op == Op::Call;
+    if (!updates && !returned && !is_elementwise(node->op)) continue;
     Dims inherited;
-    for (const Value& operand : node->operands) {
+    for (const Value& operand : returned ? node->operands[0]->operands : node->operands) {
       const auto found = candidates.find(operand.node());
       if (found == candidates.end() || operand.numel() != product(node->shape)) continue;
       for (const int64_t parameter : found->second) {

@@ -24,6 +24,9 @@ Value with_operands(const Node& node, Values operands);
 using Rule = std::function<Value(const Node& node, const Values& operands)>;
 Graph rewrite(const Graph& graph, const Rule& rule);
 
+// Makes one node of those that compute the same from the same operands.
+Graph merge_duplicates(const Graph& graph);
+
 // For each parameter, the result that should reuse its buffer, or -1. Only a result computed
 // from the parameter qualifies, since XLA would copy to satisfy an unrelated pairing.
 std::vector<int64_t> pair_donations(const Graph& graph, const std::vector<bool>& donatable);

@@ -92,7 +92,10 @@ namespace tpu::ir {
   X(LogAddExp, "", kInexact)                                   \
   X(Carried, "", kAnyKind)                                     \
   X(Loop, "stablehlo.while", kAnyKind)                         \
-  X(LoopResult, "", kAnyKind)                                  \
+  X(Call, "func.call", kAnyKind)                               \
+  X(Result, "", kAnyKind)                                      \
+  X(RaggedMatmul, "chlo.ragged_dot", kFloat)                   \
+  X(Collective, "", kAnyKind)                                  \
   X(Attention, "", kFloat)                                     \
   X(Check, "", kAnyKind)                                       \
   X(After, "stablehlo.optimization_barrier", kAnyKind)         \

@@ -26,7 +26,7 @@ class Padder {
       case Op::After:
       case Op::Carried:
       case Op::Loop:
-      case Op::LoopResult:
+      case Op::Result:
         return same_op(in_);
       case Op::Pool:
       case Op::ArgPool:
@@ -59,6 +59,8 @@ class Padder {
         return padded_gather();
       case Op::Scatter:
         return padded_scatter();
+      case Op::RaggedMatmul:
+        return padded_ragged_matmul();
       case Op::Attention:
         return padded_attention();
       default:
@@ -227,6 +229,18 @@ class Padder {
     const bool transposed = node_.attributes[operand] != 0;
     const int64_t axis = shape_.size() - (transposed == (operand == 0) ? 2 : 1);
     return axes_.mask(in_[operand], shape_of(operand), {axis}, constant(0, in_[operand].dtype()));
+  }
+
+  // Only the rows may vary. Once their padding comes last, it is in no group.
+  Value padded_ragged_matmul() const {
+    const bool by_rows = in_[1].rank() == 3;
+    require_fixed(shape_of(0), 1);
+    require_fixed(shape_of(1), by_rows ? 0 : 1);
+    require_fixed(shape_of(2), 0);
+    const auto rows = [&](int64_t i) {
+      return axes_.compact(axes_.mask(in_[i], shape_of(i), constant(0, node_.dtype)), shape_of(i));
+    };
+    return axes_.spread(same_op({rows(0), rows(1), in_[2]}), shape_);
   }
 
   Value padded_gather() const {

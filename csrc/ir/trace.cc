@@ -45,6 +45,7 @@ void Trace::append(const Node* node) {
   if (node->op == Op::Data) inputs_.push_back(node);
   if (node->op == Op::Scalar) scalars_.push_back(node);
   if (node->op == Op::Check) checks_.push_back(node);
+  if (node->op == Op::Collective) collectives_.push_back(node);
 
   hash_structure(*node, structure_);
   first_number_.push_back(static_cast<int32_t>(numbers_.size()));

@@ -24,6 +24,7 @@ class Trace {
   const std::vector<const Node*>& inputs() const { return inputs_; }
   const std::vector<const Node*>& scalars() const { return scalars_; }
   const std::vector<const Node*>& checks() const { return checks_; }
+  const std::vector<const Node*>& collectives() const { return collectives_; }
   const std::vector<Value>& outputs() const { return outputs_; }
   const std::vector<bool>& donatable() const { return donatable_; }
 
@@ -51,7 +52,7 @@ class Trace {
   void append(const Node* node);
 
   uint64_t id_;
-  std::vector<const Node*> nodes_, inputs_, scalars_, checks_;
+  std::vector<const Node*> nodes_, inputs_, scalars_, checks_, collectives_;
   std::vector<Value> outputs_;
   std::vector<int32_t> uses_, first_number_, output_index_;
   std::vector<bool> donatable_;

@@ -54,6 +54,33 @@ Value dot(V a, V b) {
   return convert(reshape(times(unsqueeze(a, 0), unsqueeze(b, 1)), {}), a.dtype());
 }
 
+// A matrix is cut into groups at `ends`: the first along its rows, the second along its columns,
+// or both along the axis that they share.
+Value grouped_product(V a, V b, V ends, V bias, std::optional<c10::ScalarType> type) {
+  TORCH_CHECK(a.rank() == 2 || a.rank() == 3, "mat_a has to be 2 or 3d");
+  TORCH_CHECK(b.rank() == 2 || b.rank() == 3, "mat_b has to be 2 or 3d");
+  TORCH_CHECK(a.size(-1) == b.size(-2), "contraction dimension of mat_a and mat_b must match");
+  TORCH_CHECK(
+      static_cast<bool>(ends) == (a.rank() == 2 || b.rank() == 2),
+      "Have to provide offsets if there is a 2d matrix, or no offset if both matrices are 3d");
+  TORCH_CHECK(!bias, "Bias not supported yet");
+  TORCH_CHECK(!type || to_dtype(*type) == a.dtype(),
+              "Grouped gemm output dtype must match `mat_a` dtype");
+  if (!ends) return convert(times(a, b), a.dtype());
+  TORCH_CHECK(ends.rank() == 1, "offs has to be 1D");
+  TORCH_CHECK(ends.dtype() == DType::S32, "Offsets have to be int32");
+
+  const bool by_columns = a.rank() == 3;
+  const int64_t length = by_columns ? b.size(1) : b.rank() == 3 ? a.size(0) : b.size(0);
+  const Value sizes = ends - extend(ends, 0, 1, -1, constant(0, DType::S32));
+  const Value invalid = (sizes < 0) | (ends > size_like(ends, length));
+  // The check is not reported until a read, so meanwhile the kernels get something harmless.
+  const Value checked = check(where(amax(invalid), 0, sizes), invalid, Violation::IndexOutOfRange);
+  const auto product = [&](V x, V y) { return ragged_matmul(x, y, checked, matmul_precision()); };
+  if (by_columns) return swap_last_axes(product(swap_last_axes(b), swap_last_axes(a)));
+  return product(b.rank() == 3 ? a : swap_last_axes(a), b);
+}
+
 // What the attention node does not cover, PyTorch composes from other ops.
 int64_t choose_attention(const Tensor& query, const Tensor& key, const Tensor& value,
                          const std::optional<Tensor>& mask, double dropout, bool causal,
@@ -85,7 +112,7 @@ Attention attention_of(V query, V key, V value, Value bias, bool causal,
           .value = value,
           .scale = scalar(factor, wide(query.dtype())),
           .bias = std::move(bias),
-          .causal = causal,
+          .ahead = causal ? 0 : Attention::kUnlimited,
           .precision = matmul_precision()};
 }
 
@@ -147,6 +174,7 @@ const OpFamily kProduct([] {
   lower("bmm.dtype", product_as<3>);
   lower("addmm.dtype", multiply_add_as<2>);
   lower("baddbmm.dtype", multiply_add_as<3>);
+  lower("_grouped_mm", grouped_product);
   lower("dot", dot);
   lower("vdot", [](V a, V b) { return dot(conj(a), b); });
 

@@ -26,6 +26,15 @@ PJRT_TopologyDescription* create_topology(const Plugin& plugin, std::string_view
       .topology;
 }
 
+int64_t temporary_bytes_of(const Plugin& plugin, PJRT_Executable* executable) {
+  try {
+    return PJRT_CALL(plugin, Executable_GetCompiledMemoryStats, .executable = executable)
+        .temp_size_in_bytes;
+  } catch (const Error&) {
+    return 0;
+  }
+}
+
 }  // namespace
 
 bool Event::ready() const { return PJRT_CALL(plugin(), Event_IsReady, .event = get()).is_ready; }
@@ -68,8 +77,10 @@ Buffer Buffer::to_device(PJRT_Device* device) const {
 }
 
 Execution Executable::execute(PJRT_Device* device, std::span<PJRT_Buffer* const> arguments,
-                              size_t output_count, std::span<const int64_t> kept) const {
+                              size_t output_count, std::span<const int64_t> kept,
+                              int launch_id) const {
   PJRT_ExecuteOptions options{.struct_size = PJRT_ExecuteOptions_STRUCT_SIZE,
+                              .launch_id = launch_id,
                               .non_donatable_input_indices = kept.data(),
                               .num_non_donatable_input_indices = kept.size()};
   std::vector<PJRT_Buffer*> outputs(output_count);
@@ -101,12 +112,7 @@ std::string Executable::serialize() const {
 }
 
 int64_t Executable::temporary_bytes() const {
-  try {
-    return PJRT_CALL(plugin(), Executable_GetCompiledMemoryStats, .executable = unloaded().get())
-        .temp_size_in_bytes;
-  } catch (const Error&) {
-    return 0;
-  }
+  return temporary_bytes_of(plugin(), unloaded().get());
 }
 
 Client::Client(const Plugin& plugin, const Options& options) : plugin_(plugin) {
@@ -134,6 +140,12 @@ std::string Client::device_kind(PJRT_Device* device) const {
       PJRT_CALL(plugin_, Device_GetDescription, .device = device).device_description;
   const auto result = PJRT_CALL(plugin_, DeviceDescription_Kind, .device_description = description);
   return {result.device_kind, result.device_kind_size};
+}
+
+int64_t Client::device_id(PJRT_Device* device) const {
+  auto* description =
+      PJRT_CALL(plugin_, Device_GetDescription, .device = device).device_description;
+  return PJRT_CALL(plugin_, DeviceDescription_Id, .device_description = description).id;
 }
 
 std::optional<int64_t> Client::memory_limit(PJRT_Device* device) const {
@@ -173,12 +185,13 @@ Executable Client::deserialize(std::string_view serialized) const {
 Topology::Topology(const Plugin& plugin, std::string_view name, const Options& options)
     : Handle(plugin, create_topology(plugin, name, options)) {}
 
-void Topology::compile(std::string stablehlo, const std::string& options) const {
+int64_t Topology::compile(std::string stablehlo, const std::string& options) const {
   const PJRT_Program program = mlir_program(stablehlo);
   const Handle<PJRT_Executable> compiled(
       plugin(), PJRT_CALL(plugin(), Compile, .topology = get(), .program = &program,
                           .compile_options = options.data(), .compile_options_size = options.size())
                     .executable);
+  return temporary_bytes_of(plugin(), compiled.get());
 }
 
 }  // namespace tpu::pjrt

@@ -34,9 +34,10 @@ struct Execution {
 class Executable : public Handle<PJRT_LoadedExecutable> {
  public:
   using Handle::Handle;
-  // Arguments listed in `kept` are not donated, whatever the program says.
+  // Arguments listed in `kept` are not donated, whatever the program says. The replicas of one
+  // execution share a `launch_id`.
   Execution execute(PJRT_Device* device, std::span<PJRT_Buffer* const> arguments,
-                    size_t output_count, std::span<const int64_t> kept) const;
+                    size_t output_count, std::span<const int64_t> kept, int launch_id = 0) const;
   std::string serialize() const;
   // Scratch memory of one execution, or 0 where the plugin does not say.
   int64_t temporary_bytes() const;
@@ -55,6 +56,8 @@ class Client {
   std::string platform_name() const;
   std::string platform_version() const;
   std::string device_kind(PJRT_Device* device) const;
+  // Unique among the devices of all processes.
+  int64_t device_id(PJRT_Device* device) const;
   std::optional<int64_t> memory_limit(PJRT_Device* device) const;
 
   // `data` is row-major, and may change as soon as this returns.
@@ -73,8 +76,8 @@ class Client {
 class Topology : public Handle<PJRT_TopologyDescription> {
  public:
   Topology(const Plugin& plugin, std::string_view name, const Options& options);
-  // Throws if the compiler refuses the program.
-  void compile(std::string stablehlo, const std::string& options) const;
+  // Gives the scratch memory of one execution. Throws if the compiler refuses the program.
+  int64_t compile(std::string stablehlo, const std::string& options) const;
 };
 
 }  // namespace tpu::pjrt

@@ -6,8 +6,8 @@
 
 namespace tpu::pjrt {
 
-// A serialised CompileOptionsProto for a program that runs on any one device, with `flags`
-// overriding XLA's defaults.
-std::string compile_options(const Options& flags);
+// A serialised CompileOptionsProto, with `flags` overriding XLA's defaults. `replicas` gives the id
+// of each replica's device. Without them, the program runs on any one device.
+std::string compile_options(const Options& flags, const std::vector<int64_t>& replicas = {});
 
 }  // namespace tpu::pjrt

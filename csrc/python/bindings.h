@@ -21,6 +21,15 @@ decltype(auto) without_lock(const Body& body) {
   }
 }
 
+template <class Result, class... Arguments>
+auto unlocked(Result (*function)(Arguments...)) {
+  return [function](Arguments... arguments) {
+    return without_lock([&] { return function(arguments...); });
+  };
+}
+
 void bind_compile(py::module_& module);
+void bind_distributed(py::module_& module);
+void bind_kernels(py::module_& module);
 
 }  // namespace tpu::python

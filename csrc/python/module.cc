@@ -12,18 +12,12 @@
 #include "runtime/chooser.h"
 #include "runtime/data.h"
 #include "runtime/execute.h"
-#include "runtime/host.h"
+#include "runtime/flash_exporter.h"
 #include "runtime/metrics.h"
+#include "target/flash.h"
 
 namespace tpu::python {
 namespace {
-
-template <class Result, class... Arguments>
-auto unlocked(Result (*function)(Arguments...)) {
-  return [function](Arguments... arguments) {
-    return without_lock([&] { return function(arguments...); });
-  };
-}
 
 void tell_python(const runtime::Report& report) {
   const py::gil_scoped_acquire lock;
@@ -31,8 +25,12 @@ void tell_python(const runtime::Report& report) {
   py::module_::import("torch_tpu._reports").attr(compiled ? "compiled" : "warn")(report.text);
 }
 
-void register_backend(std::map<std::string, std::string> plugins) {
-  runtime::installation() = {std::move(plugins), cpu_kernels::handlers()};
+void register_backend(std::map<std::string, std::string> plugins,
+                      std::vector<std::string> flash_command,
+                      std::vector<std::string> flash_files) {
+  runtime::installation() = {std::move(plugins), cpu_kernels::handlers(), std::move(flash_command),
+                             std::move(flash_files)};
+  target::set_flash_exporter(runtime::export_flash_kernel);
   runtime::set_report_listener(tell_python);
   device::register_backend();
 }
@@ -75,12 +73,13 @@ void forget_programs() {
 
 PYBIND11_MODULE(_C, module) {
   bind_compile(module);
+  bind_distributed(module);
+  bind_kernels(module);
   module.def("register_backend", register_backend);
   module.def("shut_down", unlocked(shut_down));
-  module.def(
-      "count_tpu_chips",
-      [](const std::string& directory) { return runtime::count_tpu_chips(directory); },
-      py::arg("pci_devices") = "/sys/bus/pci/devices");
+  module.def("cache_directory", [] {
+    return without_lock([] { return runtime::settings::cache_directory().value_or("").string(); });
+  });
   module.def("platform", unlocked(runtime::platform_name));
   module.def("started", runtime::started);
   module.def("in_bad_fork", runtime::in_bad_fork);

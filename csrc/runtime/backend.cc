@@ -17,9 +17,53 @@ namespace {
 std::atomic<const Backend*> instance{nullptr};
 std::atomic<bool> forked{false};
 
-int chip_count() {
-  static const int count = count_tpu_chips();
-  return count;
+int chip_count() { return static_cast<int>(host_chips().size()); }
+
+struct Numbering {
+  int count = 1, own = -1;
+};
+
+// Launchers set their variables after a fork, so the numbering is open until PJRT starts.
+std::atomic<Numbering> settled;
+std::mutex placement_mutex;
+std::optional<std::pair<Placement, Numbering>> placed;
+
+int devices_of_a_lone_process() {
+  const std::string platform = platform_name();
+  // Another plugin shows one device, since only starting it would tell how many it has.
+  if (platform != "tpu") return platform == "cpu" ? settings::cpu_devices() : 1;
+  return std::clamp(static_cast<int>(visible_chips(host_chips(), settings::text).size()), 1,
+                    kMostDevices);
+}
+
+std::optional<Placement> placement() {
+  const std::scoped_lock lock(placement_mutex);
+  return placed ? placed->first : Placement::of(settings::text);
+}
+
+Numbering numbering() noexcept {
+  if (started()) return settled.load(std::memory_order_relaxed);
+  try {
+    const std::scoped_lock lock(placement_mutex);
+    if (placed) return placed->second;
+    const auto rank = Placement::of(settings::text);
+    if (!rank) return {devices_of_a_lone_process()};
+    return {std::clamp(rank->local_size, devices_of_a_lone_process(), kMostDevices),
+            rank->local_rank % kMostDevices};
+  } catch (const std::exception&) {
+    return {};
+  }
+}
+
+void claim_chips() {
+  if (const auto rank = placement()) {
+    for (const auto& [name, value] : libtpu_variables(*rank, host_chips(), settings::text))
+      setenv(name.c_str(), value.c_str(), /*replace=*/1);
+  }
+  std::vector<Chip> wanted;
+  for (const int chip : visible_chips(host_chips(), settings::text))
+    wanted.push_back(host_chips()[chip]);
+  require_free(wanted);
 }
 
 bool is_path(const std::string& platform) { return platform.starts_with('/'); }
@@ -29,6 +73,7 @@ pjrt::Client connect(const std::string& platform) {
               "TORCH_TPU_PLATFORM is tpu, but this host has no TPU chips. Unset it to run on the "
               "CPU, and set TORCH_TPU_VERIFY=v6e-1 to compile for a TPU as well");
   isolate_libtpu();
+  if (platform == "tpu") claim_chips();
   // The plugins announce themselves at the level of information.
   setenv("TF_CPP_MIN_LOG_LEVEL", "1", /*replace=*/0);
   const auto& plugin = pjrt::Plugin::load(is_path(platform) ? platform : plugin_path(platform));
@@ -59,6 +104,12 @@ Installation& installation() {
   return installed;
 }
 
+Hash flash_fingerprint() {
+  Hash hash;
+  for (const std::string& file : installation().flash_files) hash.add(library_fingerprint(file));
+  return hash;
+}
+
 const std::string& plugin_path(const std::string& platform) {
   const auto found = installation().plugins.find(platform);
   if (found != installation().plugins.end()) return found->second;
@@ -73,18 +124,25 @@ std::string platform_name() {
   return settings::platform().value_or(chip_count() > 0 ? "tpu" : "cpu");
 }
 
-int device_count() noexcept {
-  // The count may not change once PyTorch has seen it, so another plugin shows one device.
-  static const int count = [] {
-    try {
-      const std::string platform = platform_name();
-      if (platform == "tpu") return std::clamp(chip_count(), 1, kMostDevices);
-      return platform == "cpu" ? settings::cpu_devices() : 1;
-    } catch (const std::exception&) {
-      return 1;
-    }
-  }();
-  return count;
+int device_count() noexcept { return numbering().count; }
+
+int own_device() noexcept { return numbering().own; }
+
+void place(const Placement& placement, int current) {
+  const Numbering before = numbering();
+  if (started() && before.own >= 0) return;
+  TPU_REQUIRE(!started() || platform_name() != "tpu",
+              "this process has already taken the chips of its host for itself. Call "
+              "torch.distributed.init_process_group before the first tensor on \"tpu\"");
+  if (started() && before.count > 1) return;
+  // Autograd may already have made its threads, one for each device that there was then.
+  const int own = before.own >= 0                       ? before.own
+                  : placement.local_rank < before.count ? placement.local_rank
+                                                        : current;
+  const Numbering after{std::clamp(placement.local_size, before.count, kMostDevices), own};
+  const std::scoped_lock lock(placement_mutex);
+  placed = {placement, after};
+  settled = after;
 }
 
 bool started() { return instance.load() != nullptr; }
@@ -106,6 +164,7 @@ const Backend& Backend::get() {
   if (!started()) {
     settings::validate();
     if (const auto chip = settings::verify()) Verifier::validate(*chip);
+    settled = numbering();
     instance = new Backend(platform_name());
     pthread_atfork(nullptr, nullptr, [] { forked = true; });
     if (!settings::platform() && chip_count() == 0) {
@@ -127,6 +186,7 @@ Backend::Backend(const std::string& platform)
       .add(pjrt::compile_options(target_.compiler_flags()))
       .add(target_.cpu_kernels ? 1 : 0);
   if (target_.platform == target::Platform::Cpu) fingerprint_.add(cpu_description());
+  if (target_.platform == target::Platform::Tpu) fingerprint_.add(flash_fingerprint());
   for (const char* flags : {"XLA_FLAGS", "LIBTPU_INIT_ARGS"}) {
     const char* value = std::getenv(flags);
     fingerprint_.add(value == nullptr ? "" : value);
@@ -134,6 +194,7 @@ Backend::Backend(const std::string& platform)
 }
 
 PJRT_Device* Backend::device(int index) const {
+  if (settled.load().own >= 0) index = 0;
   TPU_REQUIRE(index >= 0 && index < std::ssize(client_.devices()), "there is no device tpu:", index,
               "; the ", platform_, " plugin found ", client_.devices().size());
   return client_.devices()[index];

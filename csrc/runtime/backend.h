@@ -4,6 +4,7 @@
 #include <map>
 
 #include "pjrt/client.h"
+#include "runtime/placement.h"
 #include "support/hash.h"
 #include "target/target.h"
 
@@ -17,14 +18,22 @@ struct Installation {
   std::map<std::string, std::string> plugins;
   // XLA FFI handlers by name.
   std::map<std::string_view, void*> cpu_kernels;
+  // Runs flash.py, if JAX is installed; and the files that decide what it gives.
+  std::vector<std::string> flash_command, flash_files;
 };
 Installation& installation();
+Hash flash_fingerprint();
 // Throws, saying what to install, if the plugin is missing.
 const std::string& plugin_path(const std::string& platform);
 
-// Neither starts PJRT. With wrong settings the count is 1, and the first use reports them.
+// None of these starts PJRT. With wrong settings the count is 1, and the first use reports them.
 std::string platform_name();
 int device_count() noexcept;
+// A rank of a job has one device. So that both `tpu:0` and `tpu:LOCAL_RANK` work, every index below
+// the count stands for this one. It is -1 in a lone process.
+int own_device() noexcept;
+// Makes this process a rank, once the ranks have met. `current` is its current device.
+void place(const Placement& placement, int current);
 
 bool started();
 // PJRT's threads do not survive a fork, so a child of a started process cannot use it.

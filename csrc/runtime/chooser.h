@@ -10,6 +10,8 @@ struct Choice {
   ProgramPtr program;
   // Empty for an exact program.
   ir::Numbers symbol_values;
+  // For a program with collectives.
+  int launch_id = 0;
 };
 
 // Poisoned is for tests: see ir::close.

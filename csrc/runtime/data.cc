@@ -62,13 +62,8 @@ AllocationPtr resize_on_device(const Allocation& allocation, ir::DType dtype, co
                        .add(static_cast<uint64_t>(dtype))
                        .add_all(allocation.shape())
                        .add_all(shape);
-  ProgramCache& cache = ProgramCache::get();
-  ProgramPtr program = cache.from_memory(key);
-  if (!program) program = cache.from_disk({key, graph});
-  if (!program) {
-    program = cache.compile({key, graph},
-                            str("a buffer of ", allocation.shape(), " is needed as ", shape));
-  }
+  const ProgramPtr program = ProgramCache::get().find_or_compile(
+      {key, graph}, str("a buffer of ", allocation.shape(), " is needed as ", shape));
   const int device = allocation.device();
   auto execution = program->executable.execute(Backend::get().device(device),
                                                std::array{allocation.buffer().get()}, 1, {});
@@ -120,7 +115,7 @@ pjrt::Buffer upload_words(int device, const std::vector<uint32_t>& words) {
                                  backend.device(device));
 }
 
-void download(const ir::Value& value, void* destination) {
+void download_unchecked(const ir::Value& value, void* destination) {
   const AllocationPtr allocation = current_allocation(value);
   try {
     copy_to_host(*allocation, value.shape(), value.dtype(), static_cast<std::byte*>(destination),
@@ -129,6 +124,10 @@ void download(const ir::Value& value, void* destination) {
     LaunchQueue::of(allocation->device()).forget_errors();
     throw;
   }
+}
+
+void download(const ir::Value& value, void* destination) {
+  download_unchecked(value, destination);
   for (const Doubt& doubt : data_of(value.node()).doubts)
     doubt.launch->throw_if_violated(doubt.check);
 }

@@ -46,8 +46,10 @@ ir::Value make_data(std::shared_ptr<const Allocation> allocation, ir::DType dtyp
 // Host data is row-major. `source` may change as soon as this returns.
 ir::Value upload(int device, const void* source, ir::DType dtype, const ir::Dims& shape);
 pjrt::Buffer upload_words(int device, const std::vector<uint32_t>& words);
-// These two take ready values. A download waits, and throws any error that spoiled the value.
+// These take ready values. A download waits, and throws any error that spoiled the value.
 void download(const ir::Value& value, void* destination);
+// Throws only if the execution failed, and not for a violated check.
+void download_unchecked(const ir::Value& value, void* destination);
 ir::Value copy_to_device(const ir::Value& value, int device);
 
 // Gives an input the padding that a program expects. Needs the launch lock.

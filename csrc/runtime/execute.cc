@@ -55,6 +55,23 @@ void launch(int device, const std::unordered_set<const Node*>* only) {
   slots.reset();
 }
 
+// The other ranks would not join in a second attempt at a collective. Gives whether there was one.
+bool spoil_collectives(int device, const std::exception_ptr& failure) {
+  PendingSlots slots(device);
+  ir::Graph pending;
+  for (const Node* node : slots.nodes()) pending.results.emplace_back(node);
+  std::unordered_set<const Node*> spoiled;
+  for (const Node* node : ir::topological_order(pending)) {
+    const auto is_spoiled = [&](const Value& operand) { return spoiled.contains(operand.node()); };
+    if (node->op == ir::Op::Collective || std::ranges::any_of(node->operands, is_spoiled))
+      spoiled.insert(node);
+  }
+  for (const Value& output : pending.results) {
+    if (spoiled.contains(output.node())) slots.spoil(output.node(), failure);
+  }
+  return !spoiled.empty();
+}
+
 // After a failure, halves the outputs until those at fault stand alone. Every attempt is a
 // compile, so past a budget whole groups are given up.
 void salvage(int device, const std::exception_ptr& failure) {
@@ -100,7 +117,9 @@ void cut(int device) {
     try {
       launch(device, nullptr);
     } catch (const std::exception&) {
-      salvage(device, std::current_exception());
+      // Without its collectives, the rest may well run at the next cut.
+      if (!spoil_collectives(device, std::current_exception()))
+        salvage(device, std::current_exception());
       throw;
     }
   }

@@ -2,40 +2,11 @@
 
 #include <dlfcn.h>
 
-#include <array>
 #include <fstream>
 
 #include "support/error.h"
 
 namespace tpu::runtime {
-namespace {
-
-std::string first_word(const std::filesystem::path& file) {
-  std::string word;
-  std::ifstream(file) >> word;
-  return word;
-}
-
-}  // namespace
-
-int count_tpu_chips(const std::filesystem::path& pci_devices) {
-  // Google's virtual disks and network cards have the same vendor. In order: v2 and v3, v4, v5p,
-  // v5e, v6e, v7.
-  constexpr std::string_view kGoogle = "0x1ae0";
-  constexpr std::array kChips = {"0x0027", "0x005e", "0x0062", "0x0063", "0x006f", "0x0076"};
-  int count = 0;
-  std::error_code ignored;
-  for (const auto& entry : std::filesystem::directory_iterator(pci_devices, ignored)) {
-    if (first_word(entry.path() / "vendor") != kGoogle) continue;
-    if (std::ranges::count(kChips, first_word(entry.path() / "device")) > 0) ++count;
-  }
-  return count;
-}
-
-void isolate_libtpu() {
-  if (count_tpu_chips() == 0) setenv("TPU_SKIP_MDS_QUERY", "1", /*replace=*/0);
-}
-
 std::string cpu_description() {
   std::ifstream info("/proc/cpuinfo");
   std::string description;

@@ -7,11 +7,6 @@
 
 namespace tpu::runtime {
 
-int count_tpu_chips(const std::filesystem::path& pci_devices = "/sys/bus/pci/devices");
-
-// Keeps libtpu from asking a cloud metadata server about chips that are not there.
-void isolate_libtpu();
-
 // The model and features of the CPU. Code compiled for another may not run on this one.
 std::string cpu_description();
 

@@ -2,6 +2,7 @@
 
 #include "runtime/backend.h"
 #include "runtime/data.h"
+#include "runtime/lockstep.h"
 #include "runtime/metrics.h"
 
 namespace tpu::runtime {
@@ -15,7 +16,8 @@ Invocation::Invocation(int device, const Trace& trace, const std::vector<const N
     : device_(device),
       trace_(trace),
       inputs_(inputs),
-      choice_(Chooser::get().choose(trace, flags)) {
+      choice_(trace.collectives().empty() ? Chooser::get().choose(trace, flags)
+                                          : choose_in_lockstep(trace, flags)) {
   const std::vector<ir::Dims>& shapes = choice_.program->parameter_shapes;
   arguments_.reserve(shapes.size());
   for (const Node* input : inputs) {
@@ -38,8 +40,9 @@ std::vector<Value> Invocation::launch(const std::vector<bool>& donatable) {
   for (int64_t i = 0; i < std::ssize(donatable); ++i) {
     if (program->donations[i] >= 0) (donatable[i] ? donated : kept).push_back(i);
   }
-  auto [buffers, done] = program->executable.execute(Backend::get().device(device_), arguments_,
-                                                     program->result_shapes.size(), kept);
+  auto [buffers, done] =
+      program->executable.execute(Backend::get().device(device_), arguments_,
+                                  program->result_shapes.size(), kept, choice_.launch_id);
   ++metrics().executions;
   if (!choice_.symbol_values.empty()) ++metrics().padded_executions;
   allocations_.clear();
@@ -49,6 +52,7 @@ std::vector<Value> Invocation::launch(const std::vector<bool>& donatable) {
   const auto launched =
       std::make_shared<Launch>(program, std::move(done), std::move(flags), trace_.checks());
   LaunchQueue::of(device_).push(launched);
+  if (!trace_.collectives().empty()) note_lockstep_launch(launched);
   std::vector<Doubts> doubts = trace_doubts(launched);
   std::vector<Value> results;
   results.reserve(trace_.outputs().size());

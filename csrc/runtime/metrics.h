@@ -13,6 +13,7 @@ namespace tpu::runtime {
   X(cache_hits_disk)            \
   X(executions)                 \
   X(padded_executions)          \
+  X(collectives)                \
   X(cpu_fallbacks)              \
   X(bytes_to_device)            \
   X(bytes_to_host)              \

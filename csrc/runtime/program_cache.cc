@@ -87,9 +87,15 @@ ProgramPtr ProgramCache::from_disk(const Recipe& recipe) {
     return nullptr;  // Compiling again replaces the entry.
   }
   if (const Verifier* verifier = Verifier::get())
-    verifier->verify(recipe.graph(), program->donations);
+    verifier->verify(recipe.graph(), program->donations, recipe.ranks);
   ++metrics().cache_hits_disk;
   return memory_[recipe.key] = program;
+}
+
+ProgramPtr ProgramCache::find_or_compile(const Recipe& recipe, const std::string& reason) {
+  ProgramPtr program = from_memory(recipe.key);
+  if (!program) program = from_disk(recipe);
+  return program ? program : compile(recipe, reason);
 }
 
 ProgramPtr ProgramCache::compile(const Recipe& recipe, const std::string& reason) {
@@ -108,7 +114,7 @@ ProgramPtr ProgramCache::compile(const Recipe& recipe, const std::string& reason
   pjrt::Options flags = backend.target().compiler_flags();
   flags.insert(flags.end(), recipe.flags.begin(), recipe.flags.end());
   program->executable =
-      backend.client().compile(std::move(stablehlo), pjrt::compile_options(flags));
+      backend.client().compile(std::move(stablehlo), pjrt::compile_options(flags, recipe.devices));
   program->temporary_bytes = program->executable.temporary_bytes();
   const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
   ++metrics().compilations;
@@ -116,7 +122,8 @@ ProgramPtr ProgramCache::compile(const Recipe& recipe, const std::string& reason
   report(Report::Kind::Compilation,
          str(lines, " lines in ", static_cast<int64_t>(elapsed.count() * 1000), " ms: ", reason));
 
-  if (const Verifier* verifier = Verifier::get()) verifier->verify(graph, program->donations);
+  if (const Verifier* verifier = Verifier::get())
+    verifier->verify(graph, program->donations, recipe.ranks);
   try {
     if (disk_.enabled()) disk_.write(recipe.key, serialize(*program));
   } catch (const Error& error) {

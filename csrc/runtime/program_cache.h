@@ -23,6 +23,9 @@ struct Recipe {
   std::function<ir::Graph()> graph;
   std::vector<bool> donatable;
   pjrt::Options flags;
+  // For a program with collectives, the rank of each replica; and the id of its device, if the
+  // plugin connects them.
+  std::vector<int64_t> ranks, devices;
 };
 
 // Compiled programs, in memory and on disk. Used under the launch lock.
@@ -35,6 +38,7 @@ class ProgramCache {
   ProgramPtr from_disk(const Recipe& recipe);
   // `reason` is for the user.
   ProgramPtr compile(const Recipe& recipe, const std::string& reason);
+  ProgramPtr find_or_compile(const Recipe& recipe, const std::string& reason);
 
   DiskCache& disk() { return disk_; }
   void clear_memory() { memory_.clear(); }

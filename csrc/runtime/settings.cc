@@ -10,9 +10,7 @@
 #include "support/error.h"
 
 namespace tpu::runtime::settings {
-namespace {
 
-// Without the spaces and quotes that .env files and copied commands leave around a value.
 std::optional<std::string> text(const char* name) {
   const char* raw = std::getenv(name);
   std::string_view value = raw == nullptr ? "" : raw;
@@ -24,6 +22,8 @@ std::optional<std::string> text(const char* name) {
   }
   return value.empty() ? std::nullopt : std::optional<std::string>(value);
 }
+
+namespace {
 
 std::string lower(std::string value) {
   for (char& letter : value) letter = static_cast<char>(std::tolower(static_cast<uint8_t>(letter)));
@@ -149,7 +149,8 @@ std::vector<std::string> names() {
   return {"TORCH_TPU_PLATFORM",        "TORCH_TPU_CPU_DEVICES",  "TORCH_TPU_CPU_KERNELS",
           "TORCH_TPU_CACHE_DIR",       "TORCH_TPU_CACHE_SIZE",   "TORCH_TPU_FALLBACK",
           "TORCH_TPU_VERIFY",          "TORCH_TPU_PADDING",      "TORCH_TPU_DEFER_AND_FUSE",
-          "TORCH_TPU_LAUNCH_BLOCKING", "TORCH_TPU_LOG_COMPILES", "TORCH_TPU_DUMP_DIR"};
+          "TORCH_TPU_LAUNCH_BLOCKING", "TORCH_TPU_LOG_COMPILES", "TORCH_TPU_DUMP_DIR",
+          "TORCH_TPU_TOPOLOGY"};
 }
 
 }  // namespace tpu::runtime::settings

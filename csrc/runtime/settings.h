@@ -13,6 +13,9 @@ enum class EagerMode : uint8_t { DeferAndFuse, DeferNever, DeferNeverAndLaunchBl
 
 namespace settings {
 
+// Any variable, without the spaces and quotes that .env files and copied commands leave around it.
+std::optional<std::string> text(const char* name);
+
 // "tpu", "cpu", "cuda", the path of a plugin, or nothing if the user did not choose.
 std::optional<std::string> platform();
 int cpu_devices();

@@ -30,9 +30,21 @@ ir::Value Slot::get() const {
   return value_;
 }
 
+std::exception_ptr Slot::failure() const {
+  const std::scoped_lock lock(mutex);
+  return failure_;
+}
+
 void Slot::set(ir::Value value) {
   const std::scoped_lock lock(mutex);
   value = exchange(std::move(value));
+}
+
+void Slot::spoil(std::exception_ptr failure) {
+  ir::Value old;
+  const std::scoped_lock lock(mutex);
+  old = exchange({});
+  failure_ = std::move(failure);
 }
 
 void Slot::replace(const ir::Value& expected, ir::Value value) {

@@ -20,7 +20,11 @@ class Slot {
   int device() const { return device_; }
   // Throws if the program that was to compute the value failed.
   ir::Value get() const;
+  // Null unless `get` would throw.
+  std::exception_ptr failure() const;
   void set(ir::Value value);
+  // Drops the value. Reads throw `failure` until the next write.
+  void spoil(std::exception_ptr failure);
   // Sets another form of the same contents, unless they have changed since `expected`.
   void replace(const ir::Value& expected, ir::Value value);
 

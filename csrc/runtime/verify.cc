@@ -2,7 +2,7 @@
 
 #include "pjrt/compile_options.h"
 #include "runtime/backend.h"
-#include "runtime/host.h"
+#include "runtime/chips.h"
 #include "runtime/metrics.h"
 #include "runtime/settings.h"
 #include "support/error.h"
@@ -13,21 +13,23 @@ namespace {
 struct Slice {
   std::string_view name;
   std::string_view topology;
-  bool single_chip = false;
+  int64_t devices = 4;
   bool megacore = false;
 };
 
 constexpr std::array kSlices = {
     Slice{.name = "v4-8", .topology = "v4:2x2x1", .megacore = true},
-    Slice{.name = "v5e-1", .topology = "v5e:1x1", .single_chip = true},
+    Slice{.name = "v5e-1", .topology = "v5e:1x1", .devices = 1},
     Slice{.name = "v5e-4", .topology = "v5e:2x2"},
-    Slice{.name = "v5e-8", .topology = "v5e:2x4"},
+    Slice{.name = "v5e-8", .topology = "v5e:2x4", .devices = 8},
     Slice{.name = "v5p-8", .topology = "v5p:2x2x1", .megacore = true},
-    Slice{.name = "v6e-1", .topology = "v6e:1x1", .single_chip = true},
+    Slice{.name = "v6e-1", .topology = "v6e:1x1", .devices = 1},
     Slice{.name = "v6e-4", .topology = "v6e:2x2"},
-    Slice{.name = "v6e-8", .topology = "v6e:2x4"},
-    Slice{.name = "tpu7x-8", .topology = "tpu7x:2x2x1"},
+    Slice{.name = "v6e-8", .topology = "v6e:2x4", .devices = 8},
+    Slice{.name = "tpu7x-8", .topology = "tpu7x:2x2x1", .devices = 8},
 };
+
+int64_t most_temporary_bytes = 0;
 
 const Slice& find_slice(const std::string& chip) {
   for (const Slice& slice : kSlices) {
@@ -38,7 +40,7 @@ const Slice& find_slice(const std::string& chip) {
 }
 
 pjrt::Topology describe(const Slice& slice) {
-  if (count_tpu_chips() == 0) {
+  if (host_chips().empty()) {
     // These stand in for the metadata server, and keep libtpu from locking or logging.
     isolate_libtpu();
     setenv("TPU_ACCELERATOR_TYPE", "v6e-1", /*replace=*/0);
@@ -47,7 +49,7 @@ pjrt::Topology describe(const Slice& slice) {
     setenv("ALLOW_MULTIPLE_LIBTPU_LOAD", "1", /*replace=*/0);
     setenv("TPU_LOG_DIR", "disabled", /*replace=*/0);
   }
-  const int64_t side = slice.single_chip ? 1 : 2;
+  const int64_t side = slice.devices == 1 ? 1 : 2;
   return {pjrt::Plugin::load(plugin_path("tpu")),
           slice.topology,
           {{"chip_config_name", std::string(slice.megacore ? "megacore" : "default")},
@@ -70,14 +72,22 @@ void Verifier::validate(const std::string& chip) {
   plugin_path("tpu");
 }
 
+int64_t Verifier::take_most_temporary_bytes() { return std::exchange(most_temporary_bytes, 0); }
+
 Verifier::Verifier(std::string chip)
     : chip_(std::move(chip)), topology_(describe(find_slice(chip_))) {}
 
-void Verifier::verify(const ir::Graph& graph, const std::vector<int64_t>& donations) const {
+void Verifier::verify(const ir::Graph& graph, const std::vector<int64_t>& donations,
+                      const std::vector<int64_t>& ranks) const {
+  const int64_t devices = find_slice(chip_).devices;
+  TPU_REQUIRE(ranks.empty() || std::ranges::max(ranks) < devices, "a collective of the ranks ",
+              ranks, " does not fit the ", devices, " device(s) of ", chip_,
+              ". Set TORCH_TPU_VERIFY to a larger slice, such as v6e-8");
   const target::Target tpu{.platform = target::Platform::Tpu};
   try {
-    topology_.compile(tpu.to_stablehlo(graph, donations),
-                      pjrt::compile_options(tpu.compiler_flags()));
+    const int64_t bytes = topology_.compile(tpu.to_stablehlo(graph, donations),
+                                            pjrt::compile_options(tpu.compiler_flags(), ranks));
+    most_temporary_bytes = std::max(most_temporary_bytes, bytes);
   } catch (const Error& error) {
     throw Error(error.kind(), str("the TPU compiler refused a program for ", chip_,
                                   " (TORCH_TPU_VERIFY): ", error.what()));

@@ -13,8 +13,13 @@ class Verifier {
   // Throws if `chip` is unknown or libtpu is not installed.
   static void validate(const std::string& chip);
 
-  // Throws if the compiler refuses the program.
-  void verify(const ir::Graph& graph, const std::vector<int64_t>& donations) const;
+  // The scratch memory of the hungriest program since the last call. Needs the launch lock.
+  static int64_t take_most_temporary_bytes();
+
+  const std::string& chip() const { return chip_; }
+  // Throws if the compiler refuses the program. The replica of each of `ranks` gets that device.
+  void verify(const ir::Graph& graph, const std::vector<int64_t>& donations,
+              const std::vector<int64_t>& ranks) const;
 
  private:
   explicit Verifier(std::string chip);

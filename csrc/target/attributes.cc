@@ -1,13 +1,17 @@
 #include "target/attributes.h"
 
 #include "ir/builder.h"
+#include "ir/collective.h"
 #include "support/text.h"
 #include "target/cpu.h"
+#include "target/foreign.h"
 
 namespace tpu::target {
 namespace {
 
 using namespace ir;
+
+constexpr std::array kPrecisions = {"DEFAULT", "HIGH", "HIGHEST"};
 
 std::string array(const Dims& items) {
   return items.empty() ? "array<i64>" : str("array<i64: ", join(items), ">");
@@ -68,7 +72,6 @@ std::string pool_attributes(const Node& node) {
 }
 
 std::string precision_attribute(int64_t precision) {
-  constexpr std::array kPrecisions = {"DEFAULT", "HIGH", "HIGHEST"};
   const std::string name = str("#stablehlo<precision ", kPrecisions[precision], ">");
   return str("precision_config = [", name, ", ", name, "]");
 }
@@ -101,6 +104,34 @@ std::string matmul_attributes(const Node& node) {
              rank - 2 + node.attributes[1], "]>, ", precision_attribute(node.attributes[2]));
 }
 
+std::string ragged_matmul_attributes(const Node& node) {
+  const std::string precision = str("#chlo<precision ", kPrecisions[node.attributes[1]], ">");
+  const std::string axes =
+      node.shape.size() == 2
+          ? str("lhs_contracting_dimensions = [1], rhs_contracting_dimensions = [",
+                1 + node.attributes[0],
+                "], lhs_ragged_dimensions = [0], rhs_group_dimensions = [0]")
+          : "lhs_contracting_dimensions = [0], rhs_contracting_dimensions = [0], "
+            "lhs_ragged_dimensions = [0]";
+  return str("ragged_dot_dimension_numbers = #chlo.ragged_dot<", axes, ">, precision_config = [",
+             precision, ", ", precision, "]");
+}
+
+std::string collective_attributes(const Collective& collective) {
+  const int64_t size = collective.size;
+  std::vector<Dims> groups;
+  for (int64_t first = 0; first < collective.replicas.size(); first += size)
+    groups.push_back(collective.replicas.slice(first, first + size));
+  const std::array<std::string, 5> before = {
+      "replica_groups", "all_gather_dim = 0 : i64, replica_groups",
+      "scatter_dimension = 0 : i64, replica_groups",
+      str("split_dimension = 0 : i64, concat_dimension = 0 : i64, split_count = ", size,
+          " : i64, replica_groups"),
+      "source_target_pairs"};
+  return str(before.at(static_cast<size_t>(collective.kind)), " = dense<", groups,
+             "> : ", tensor_type(DType::S64, {std::ssize(groups), size}));
+}
+
 std::string kernel_attributes(const Node& node) {
   const bool in_place = static_cast<CpuKernel>(node.attributes[0]) == CpuKernel::UpdateInPlace;
   return str(
@@ -121,6 +152,14 @@ Dims window_axes(int64_t rank, const Dims& axes, int64_t index_rank) {
 
 std::string tensor_type(DType dtype, const Dims& shape) {
   return str("tensor<", join(shape, "x"), shape.empty() ? "" : "x", info(dtype).mlir_name, ">");
+}
+
+std::string_view name_of(const Node& node) {
+  constexpr std::array kCollectives = {"stablehlo.all_reduce", "stablehlo.all_gather",
+                                       "stablehlo.reduce_scatter", "stablehlo.all_to_all",
+                                       "stablehlo.collective_permute"};
+  return node.op == Op::Collective ? kCollectives.at(static_cast<size_t>(Collective::of(node).kind))
+                                   : info(node.op).mlir_name;
 }
 
 std::string attributes_of(const Node& node) {
@@ -174,6 +213,12 @@ std::string attributes_of(const Node& node) {
                  ", inserted_window_dims = ", axes, ", scatter_dims_to_operand_dims = ", axes,
                  ", index_vector_dim = ", index_rank, ">");
     }
+    case Op::RaggedMatmul:
+      return ragged_matmul_attributes(node);
+    case Op::Collective:
+      return collective_attributes(Collective::of(node));
+    case Op::Call:
+      return str("callee = @", foreign_symbol(node.attributes[0]));
     case Op::Kernel:
       return kernel_attributes(node);
     default:

@@ -2,6 +2,7 @@
 
 #include <unordered_map>
 
+#include "ir/collective.h"
 #include "ir/math.h"
 
 namespace tpu::target {
@@ -35,7 +36,8 @@ Value few_row_product(const Node& node, const Values& operands) {
 Value few_query_attention(const Node& node, const Values& operands) {
   const Attention in = Attention::of(node, operands);
   if (Attention::result_of(node) != Attention::Result::Output || !kernels_read(in.query) ||
-      in.query.size(2) > kMostRows) {
+      in.query.size(2) > kMostRows || in.query_segments || in.behind != Attention::kUnlimited ||
+      (in.ahead != 0 && in.ahead != Attention::kUnlimited)) {
     return {};
   }
   const Values arguments{widen(in.query),
@@ -44,7 +46,7 @@ Value few_query_attention(const Node& node, const Values& operands) {
                          in.bias ? convert(in.bias, DType::F32) : zeros({1, 1, 1, 1}, DType::F32),
                          in.scale,
                          in.key_count ? in.key_count : integer_constant(in.key.size(2), DType::S32),
-                         integer_constant(in.causal ? 1 : 0, DType::S32)};
+                         integer_constant(in.ahead == 0 ? 1 : 0, DType::S32)};
   return convert(call(CpuKernel::Attend, DType::F32, node.shape, arguments), node.dtype);
 }
 
@@ -55,6 +57,23 @@ Value narrow_update(const Node& node, const Values& operands) {
   return call(CpuKernel::UpdateInPlace, node.dtype, node.shape, operands);
 }
 
+Value ragged_product(const Node& node, Values operands) {
+  if (!kernels_read(operands[0])) return {};
+  operands.push_back(integer_constant(node.attributes[0], DType::S32));
+  return call(CpuKernel::RaggedMatmul, node.dtype, node.shape, std::move(operands));
+}
+
+// XLA runs independent kernels in any order, so each takes the result of the one before.
+Value carried_collective(const Node& node, const Value& x, const Value& previous) {
+  const Collective collective = Collective::of(node);
+  const auto number = [](auto value) {
+    return integer_constant(static_cast<int64_t>(value), DType::S64);
+  };
+  return call(CpuKernel::Collective, node.dtype, node.shape,
+              {x, number(node.dtype), number(collective.kind), number(collective.combiner),
+               number(collective.group), previous ? previous : x});
+}
+
 Value barrier(const Value& x) { return make(Op::Barrier, x.dtype(), x.shape(), {x}); }
 
 bool is_fused_freely(Op op) {
@@ -63,10 +82,17 @@ bool is_fused_freely(Op op) {
 
 }  // namespace
 
-Value use_cpu_kernel(const Node& node, const Values& operands) {
-  if (node.op == Op::Matmul) return few_row_product(node, operands);
-  if (node.op == Op::Attention) return few_query_attention(node, operands);
-  return node.op == Op::DynamicUpdate ? narrow_update(node, operands) : Value();
+Graph use_cpu_kernels(const Graph& graph) {
+  Value latest_collective;
+  return rewrite(graph, [&](const Node& node, const Values& operands) {
+    if (node.op == Op::Matmul) return few_row_product(node, operands);
+    if (node.op == Op::Attention) return few_query_attention(node, operands);
+    if (node.op == Op::RaggedMatmul) return ragged_product(node, operands);
+    // Between the devices of one process, XLA's own collectives work.
+    if (node.op == Op::Collective && Collective::of(node).group != 0)
+      return latest_collective = carried_collective(node, operands[0], latest_collective);
+    return node.op == Op::DynamicUpdate ? narrow_update(node, operands) : Value();
+  });
 }
 
 Graph limit_fusion(const Graph& graph) {

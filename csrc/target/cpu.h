@@ -14,13 +14,17 @@ enum class CpuKernel : uint8_t {
   Attend,
   // The operands of a DynamicUpdate. The result shares the buffer of the first.
   UpdateInPlace,
+  // The operands of a RaggedMatmul, and whether it is transposed.
+  RaggedMatmul,
+  // A value, its dtype, the kind, combiner and group of a Collective, and the previous one's
+  // result.
+  Collective,
 };
-inline constexpr std::array<std::string_view, 4> kCpuKernelNames = {
+inline constexpr std::array<std::string_view, 6> kCpuKernelNames = {
     "torch_tpu_rows_times_matrix", "torch_tpu_rows_times_transposed", "torch_tpu_attend",
-    "torch_tpu_update_in_place"};
+    "torch_tpu_update_in_place",   "torch_tpu_ragged_matmul",         "torch_tpu_collective"};
 
-// A rule for ir::rewrite.
-ir::Value use_cpu_kernel(const ir::Node& node, const ir::Values& operands);
+ir::Graph use_cpu_kernels(const ir::Graph& graph);
 
 // XLA:CPU copies cheap ops into every fusion that uses them. A residual stream is one long cheap
 // sum, so each layer would recompute all before it. This puts barriers where that sets in, and into

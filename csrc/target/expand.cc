@@ -1,72 +1,14 @@
 #include "target/expand.h"
 
+#include <bit>
 #include <cmath>
 
+#include "ir/collective.h"
 #include "ir/math.h"
 
 namespace tpu::target {
 
 using namespace ir;
-
-// Each result is expanded by itself; the printer merges what they have in common.
-Value expand_attention(const Node& node, const Values& operands) {
-  using Result = Attention::Result;
-  Attention in = Attention::of(node, operands);
-  const auto is_key = [&](const Value& x, int64_t axis) {
-    return iota(x.shape(), axis, DType::S32) < in.key_count;
-  };
-  if (in.key_count) {
-    in.key = where(is_key(in.key, 2), in.key, 0);
-    in.value = where(is_key(in.value, 2), in.value, 0);
-  }
-  const DType dtype = in.query.dtype();
-  const int64_t batch = in.query.size(0), heads = in.query.size(1), length = in.query.size(2);
-  const int64_t key_heads = in.key.size(1);
-
-  // The queries that share a key head are the rows of one product.
-  const auto grouped = [&](const Value& x) {
-    return reshape(convert(x, dtype), {batch, key_heads, heads / key_heads * length, x.size(3)});
-  };
-  const auto ungrouped = [&](const Value& x) {
-    return reshape(x, {batch, heads, length, x.size(3)});
-  };
-  const auto times = [&](const Value& a, const Value& b) { return matmul(a, b, in.precision); };
-  const auto per_row = [](const Value& row, const Value& x) { return unreduce(row, x, {3}); };
-
-  Value scores = ungrouped(times(grouped(in.query), swap_last_axes(in.key))) * in.scale;
-  if (in.bias) scores = scores + convert(in.bias, scores.dtype());
-  if (in.key_count) scores = where(is_key(scores, 3), scores, lowest(scores.dtype()));
-  if (in.causal) {
-    const Value visible =
-        iota(scores.shape(), 3, DType::S32) <= iota(scores.shape(), 2, DType::S32);
-    scores = where(visible, scores, lowest(scores.dtype()));
-  }
-
-  const Result result = Attention::result_of(node);
-  if (result == Result::Output || result == Result::LogSumExp) {
-    // A row that may attend to nothing gives zeros, not NaN.
-    Value peak = amax(scores, {3});
-    peak = where(peak == lowest(peak.dtype()), 0, peak);
-    const Value weights = exp(scores - per_row(peak, scores));
-    Value total = sum(weights, {3});
-    total = where(total == 0, 1, total);
-    if (result == Result::LogSumExp) return peak + log(total);
-    const Value mixed = ungrouped(times(grouped(weights), in.value));
-    return convert(mixed / per_row(total, mixed), dtype);
-  }
-
-  const Value weights = exp(scores - per_row(in.log_sum_exp, scores));
-  const Value output_grad = grouped(in.output_grad);
-  if (result == Result::ValueGrad) {
-    return convert(times(swap_last_axes(grouped(weights)), output_grad), dtype);
-  }
-  const Value weights_grad = ungrouped(times(output_grad, swap_last_axes(in.value)));
-  const Value expected = sum(widen(in.output_grad) * widen(in.output), {3});
-  const Value scores_grad =
-      grouped(weights * (weights_grad - per_row(expected, scores)) * in.scale);
-  if (result == Result::QueryGrad) return convert(ungrouped(times(scores_grad, in.key)), dtype);
-  return convert(times(swap_last_axes(scores_grad), grouped(in.query)), dtype);
-}
 
 // Salmon, Moraes, Dror and Shaw, "Parallel random numbers: as easy as 1, 2, 3" (2011).
 Value expand_threefry(const Values& operands) {
@@ -174,6 +116,67 @@ Value expand_matmul(const Node& node, const Values& operands) {
   const Value a = node.attributes[0] != 0 ? swap_last_axes(operands[0]) : operands[0];
   const Value b = node.attributes[1] != 0 ? swap_last_axes(operands[1]) : operands[1];
   return sum(unsqueeze(a, a.rank()) * unsqueeze(b, b.rank() - 2), {a.rank() - 1});
+}
+
+// Each turn takes a tile of rows from one group, so empty groups cost nothing.
+Value expand_ragged_matmul(const Node& node, const Values& operands) {
+  const Value &a = operands[0], &b = operands[1];
+  const int64_t rows = a.size(0), groups = operands[2].size(0);
+  const auto typical = static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(rows / groups)));
+  const int64_t tile = std::min(std::clamp<int64_t>(typical, 8, 256), rows);
+  const auto precision = static_cast<Precision>(node.attributes[1]);
+  const Value zero = constant(0, DType::S32);
+  const Value ends =
+      minimum(scan(Op::Add, maximum(operands[2], 0), 0), integer_constant(rows, DType::S32));
+  const Value total = amax(ends);
+
+  const auto turn = [&](const Values& state) -> Values {
+    const Value &row = state[0], &result = state[1];
+    const Value group = sum(convert(ends <= row, DType::S32));
+    const Value stop =
+        minimum(gather(ends, {0}, {group}), row + integer_constant(tile, DType::S32));
+    const Value start = minimum(row, integer_constant(rows - tile, DType::S32));
+    const auto rows_of = [&](const Value& x) {
+      const Value part = dynamic_slice(x, {start, zero}, {tile, x.size(1)});
+      const Value at = iota(part.shape(), 0, DType::S32) + start;
+      return where((at >= row) & (at < stop), part, 0);
+    };
+    const auto add_at = [&](const Value& part, const Values& place) {
+      return dynamic_update(result, dynamic_slice(result, place, part.shape()) + part, place);
+    };
+    if (b.rank() == 2) {
+      const Value part = matmul(swap_last_axes(rows_of(a)), rows_of(b), precision);
+      return {stop, add_at(unsqueeze(part, 0), {group, zero, zero})};
+    }
+    const Value matrix = reshape(dynamic_slice(b, {group, zero, zero}, {1, b.size(1), b.size(2)}),
+                                 {b.size(1), b.size(2)});
+    const Value part =
+        matmul(rows_of(a), node.attributes[0] != 0 ? swap_last_axes(matrix) : matrix, precision);
+    const Value at = iota(part.shape(), 0, DType::S32) + start;
+    return {stop, add_at(where((at >= row) & (at < stop), part, 0), {start, zero})};
+  };
+  const Values last = while_loop(
+      {zero, zeros(node.shape, wide(node.dtype))},
+      [&](const Values& state) { return state[0] < total; }, turn);
+  return convert(last[1], node.dtype);
+}
+
+Value expand_reduction_across_ranks(const Node& node, const Values& operands) {
+  Collective collective = Collective::of(node);
+  const bool is_plain = collective.combiner == Op::Add || collective.combiner == Op::Max ||
+                        collective.combiner == Op::Min;
+  if (!collective.reduces() || (is_plain && width(node.dtype) <= 4)) return {};
+  collective.kind = collective.kind == Collective::Kind::AllReduce ? Collective::Kind::AllGather
+                                                                   : Collective::Kind::AllToAll;
+  Dims shape = node.shape;
+  shape.insert(0, collective.size);
+  const Value parts = reshape(collective.build(operands[0]), shape);
+  if (collective.combiner != Op::And && collective.combiner != Op::Or)
+    return reduce(collective.combiner, parts, {0});
+  Value result = narrow(parts, 0, 0, 1);
+  for (int64_t rank = 1; rank < collective.size; ++rank)
+    result = binary(collective.combiner, result, narrow(parts, 0, rank, 1));
+  return reshape(result, node.shape);
 }
 
 }  // namespace tpu::target

@@ -3,6 +3,7 @@
 #include <bit>
 #include <unordered_map>
 
+#include "ir/collective.h"
 #include "ir/math.h"
 #include "support/error.h"
 #include "target/attributes.h"
@@ -48,9 +49,9 @@ Graph region(const std::vector<DType>& dtypes,
   return graph;
 }
 
-Graph combiner_region(const Node& node) {
-  return region({node.dtype, node.dtype},
-                [&](const Value& a, const Value& b) { return combine(node.combiner(), a, b); });
+Graph combiner_region(Op combiner, DType dtype) {
+  return region({dtype, dtype},
+                [&](const Value& a, const Value& b) { return combine(combiner, a, b); });
 }
 
 Graph comparator_region(const Node& node) {
@@ -150,7 +151,9 @@ class BlockPrinter {
     if (node.op == Op::ArgPool) return text(arg_pool_region(node));
     const bool combines = node.op == Op::Reduce || node.op == Op::Scan || node.op == Op::Pool ||
                           node.op == Op::Scatter;
-    return combines ? text(combiner_region(node)) : "";
+    if (combines) return text(combiner_region(node.combiner(), node.dtype));
+    if (node.op != Op::Collective || !Collective::of(node).reduces()) return "";
+    return text(combiner_region(Collective::of(node).combiner, node.dtype));
   }
 
   // Gives the name of the line's results.
@@ -178,20 +181,25 @@ class BlockPrinter {
   }
 
   std::string print_op(const Node& node) {
-    TPU_REQUIRE(!info(node.op).mlir_name.empty(), info(node.op).name, " has no StableHLO form");
+    TPU_REQUIRE(!name_of(node).empty(), info(node.op).name, " has no StableHLO form");
     // These yield a result for each of their first two operands, and the node picks one.
     const bool pair = node.op == Op::Sort || node.op == Op::ArgPool || node.op == Op::After;
-    const auto result_type = [&](int64_t i) {
-      return tensor_type(node.operands[i].dtype(),
-                         node.op == Op::ArgPool ? node.shape : node.operands[i].shape());
-    };
+    std::vector<std::string> results;
+    if (node.op == Op::Call) {
+      for (const auto& [dtype, shape] : ir::result_types(node))
+        results.push_back(tensor_type(dtype, shape));
+    } else if (pair) {
+      for (const Value& x : node.operands.slice(0, 2))
+        results.push_back(tensor_type(x.dtype(), node.op == Op::ArgPool ? node.shape : x.shape()));
+    } else {
+      results.push_back(tensor_type(node.dtype, node.shape));
+    }
     const std::string listed = attributes_of(node);
-    const std::string name = emit(
-        str('"', info(node.op).mlir_name, "\"(", names(node.operands), ')', region_of(node),
-            listed.empty() ? "" : str(" {", listed, '}'), " : (", types(node.operands), ") -> ",
-            pair ? str('(', result_type(0), ", ", result_type(1), ')')
-                 : tensor_type(node.dtype, node.shape)),
-        pair ? 2 : 1);
+    const std::string name =
+        emit(str('"', name_of(node), "\"(", names(node.operands), ')', region_of(node),
+                 listed.empty() ? "" : str(" {", listed, '}'), " : (", types(node.operands),
+                 ") -> ", results.size() == 1 ? results[0] : str('(', join(results), ')')),
+             std::ssize(results));
     const int64_t picked = node.op == Op::Sort      ? node.attributes[2]
                            : node.op == Op::ArgPool ? 1
                                                     : 0;
@@ -199,7 +207,7 @@ class BlockPrinter {
   }
 
   void print(const Node& node) {
-    if (node.op == Op::LoopResult) {
+    if (node.op == Op::Result) {
       names_[&node] = str(names(node.operands), '#', node.attributes[0]);
     } else {
       names_[&node] = node.op == Op::Loop ? print_loop(node) : print_op(node);
@@ -218,14 +226,15 @@ class BlockPrinter {
 
 }  // namespace
 
-std::string print_stablehlo(const Graph& graph, const std::vector<int64_t>& donations) {
+std::string print_stablehlo(const Graph& graph, const std::vector<int64_t>& donations,
+                            std::string_view functions) {
   BlockPrinter block(rewrite(graph, with_explicit_operands), "");
   std::vector<std::string>& parameters = block.parameters();
   for (size_t i = 0; i < donations.size(); ++i) {
     if (donations[i] >= 0) parameters[i] += str(" {tf.aliasing_output = ", donations[i], " : i32}");
   }
   return str("module @torch_tpu {\nfunc.func @main(", join(parameters), ") -> (",
-             block.result_types(), ") {\n", block.body("func.return"), "}\n}\n");
+             block.result_types(), ") {\n", block.body("func.return"), "}\n", functions, "}\n");
 }
 
 }  // namespace tpu::target

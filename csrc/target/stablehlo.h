@@ -7,6 +7,8 @@
 namespace tpu::target {
 
 // Prints a module in MLIR's generic syntax, which changes least between StableHLO's versions.
-std::string print_stablehlo(const ir::Graph& graph, const std::vector<int64_t>& donations);
+// `functions` is the text of those that the graph calls.
+std::string print_stablehlo(const ir::Graph& graph, const std::vector<int64_t>& donations,
+                            std::string_view functions);
 
 }  // namespace tpu::target

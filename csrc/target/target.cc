@@ -2,8 +2,11 @@
 
 #include <thread>
 
+#include "target/attention.h"
 #include "target/cpu.h"
 #include "target/expand.h"
+#include "target/flash.h"
+#include "target/foreign.h"
 #include "target/stablehlo.h"
 
 namespace tpu::target {
@@ -18,17 +21,27 @@ std::string Target::to_stablehlo(const Graph& graph, const std::vector<int64_t>&
     if (node.op == Op::Slice) return expand_top_k(node, operands);
     return node.op == Op::Scatter ? expand_single_scatter(node, operands) : Value();
   });
-  if (cpu_kernels) lowered = rewrite(lowered, use_cpu_kernel);
+  if (cpu_kernels) lowered = use_cpu_kernels(lowered);
+  lowered = rewrite_attention(lowered, [this](const Attention& attention) {
+    const Values results = flash_attention(attention, platform == Platform::Tpu);
+    return results.empty() ? tiled_attention(attention) : results;
+  });
+  if (platform != Platform::Tpu) {
+    lowered = rewrite(lowered, [](const Node& node, const Values& operands) {
+      return node.op == Op::RaggedMatmul ? expand_ragged_matmul(node, operands) : Value();
+    });
+  }
   if (platform == Platform::Cpu) lowered = rewrite(limit_fusion(lowered), separate_update);
   lowered = rewrite(lowered, [this](const Node& node, const Values& operands) {
-    if (node.op == Op::Attention) return expand_attention(node, operands);
+    if (node.op == Op::Attention) return dense_attention(node, operands);
+    if (node.op == Op::Collective) return expand_reduction_across_ranks(node, operands);
     if (node.op == Op::Threefry) return expand_threefry(operands);
     // Only XLA:CPU multiplies matrices of 64-bit integers.
     const bool long_product =
         node.op == Op::Matmul && is(node.dtype, kInteger) && width(node.dtype) == 8;
     return long_product && platform != Platform::Cpu ? expand_matmul(node, operands) : Value();
   });
-  return print_stablehlo(lowered, donations);
+  return print_stablehlo(lowered, donations, foreign_functions(lowered, platform == Platform::Tpu));
 }
 
 pjrt::Options Target::compiler_flags() const {

@@ -3,9 +3,11 @@
 import contextlib
 import dataclasses
 import difflib
+import importlib
 import os
 import warnings
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
@@ -102,6 +104,10 @@ __all__ = [
     "synchronize",
 ]
 
+# Makes this a package, so that `import torch.tpu.pallas` works.
+__path__ = [os.path.join(os.path.dirname(__file__), "_public")]
+_SUBMODULES = ("distributed", "ops", "pallas")
+
 _prepared = False
 
 
@@ -126,7 +132,9 @@ def _lazy_init() -> None:
             warnings.warn(f"{name} is not a setting. Did you mean {nearest}?", stacklevel=2)
 
 
-def __getattr__(name: str) -> bool:
+def __getattr__(name: str) -> Any:
+    if name in _SUBMODULES:
+        return importlib.import_module(f"torch.tpu.{name}")
     # Activation checkpointing saves the device's random state only if it finds this to be true.
     if name == "_initialized":
         return is_initialized()

@@ -20,15 +20,24 @@ _PLUGINS = {
 }
 
 
-def _find_plugins() -> dict[str, str]:
+def _find(*files: str) -> str | None:
     """Looks without importing, since importing a plugin's package changes the environment."""
-    found: dict[str, str] = {}
-    for platform, files in _PLUGINS.items():
-        for path in (os.path.join(root, file) for root in sys.path for file in files):
-            if os.path.isfile(path):
-                found[platform] = os.path.abspath(path)
-                break
-    return found
+    paths = (os.path.join(root, file) for root in sys.path for file in files)
+    return next((os.path.abspath(path) for path in paths if os.path.isfile(path)), None)
+
+
+def find_plugins() -> dict[str, str]:
+    return {platform: path for platform, files in _PLUGINS.items() if (path := _find(*files))}
+
+
+def _flash_exporter() -> tuple[list[str], list[str]]:
+    """The command that exports the flash attention kernel, and the files that it depends on."""
+    jax = _find("jax/version.py")
+    if jax is None or not sys.executable:
+        return [], []
+    folder = os.path.join(os.path.dirname(__file__), "_pallas")
+    script, helper = os.path.join(folder, "flash.py"), os.path.join(folder, "export.py")
+    return [sys.executable, script], [script, helper, jax]
 
 
 def _register() -> None:
@@ -37,22 +46,26 @@ def _register() -> None:
         return
 
     from torch_tpu import _C, _compile, _device, _distributed, _imports, _precision
+    from torch_tpu._libraries import accelerate
 
     # PyTorch has room for one accelerator, and a real GPU is a better one than our CPU platform.
-    if not choice and torch.cuda.device_count() > 0 and _C.count_tpu_chips() == 0:
+    if not choice and torch.cuda.device_count() > 0 and not _C.find_chips():
         return
     if (taken := torch._C._get_privateuse1_backend_name()) != "privateuseone":
         raise RuntimeError(f'the backend "{taken}" already holds the one slot for such devices')
 
-    _C.register_backend(_find_plugins())
+    _C.register_backend(find_plugins(), *_flash_exporter())
     backend_registration.rename_privateuse1_backend("tpu")
     torch._register_device_module("tpu", _device)
     backend_registration.generate_methods_for_privateuse1_backend(for_storage=True)
     torch.set_autocast_dtype("tpu", torch.bfloat16)
-    _distributed.keep_gloo_the_default()
+    _distributed.register()
     _precision.accumulate_losses_in_float32()
+    _compile.trace_grouped_mm_in_any_dtype()
     _compile.take_over_from_inductor()
     _imports.when_imported("torch.nn.attention.flex_attention", _compile.allow_flex_attention)
+    _imports.when_imported("accelerate.state", accelerate.adapt)
+    _imports.when_imported("accelerate.launchers", accelerate.adapt_launchers)
     atexit.register(_C.shut_down)
 
 

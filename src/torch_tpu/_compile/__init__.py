@@ -13,6 +13,10 @@ from torch_tpu import _C
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
+# The custom ops that only record a graph, as ATen's do, and so can be part of a program.
+recording_ops: set[str] = set()
+
+
 def constant(function: _Function) -> _Function:
     """Is `torch.compiler.assume_constant_result`, which would import Dynamo."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
@@ -53,6 +57,20 @@ def take_over_from_inductor() -> None:
         return compile_with_inductor(self, graph, inputs, **keywords)
 
     inductor.__call__ = choose  # type: ignore[method-assign, assignment]
+
+
+def trace_grouped_mm_in_any_dtype() -> None:
+    """PyTorch's rule for the sizes of `_grouped_mm` also demands what its CUDA kernel does."""
+    rules: Any = torch._meta_registrations
+    strict = rules._meta_grouped_mm_common
+
+    @functools.wraps(strict)
+    def sizes(a: Any, b: Any, *args: Any, **kwargs: Any) -> Any:
+        if getattr(a, "fake_device", a.device).type != "tpu" or kwargs.get("scale_a") is not None:
+            return strict(a, b, *args, **kwargs)
+        return rules._create_grouped_mm_output_tensor(a, b, kwargs["offs"], kwargs["out_dtype"])
+
+    rules._meta_grouped_mm_common = sizes
 
 
 def allow_flex_attention(module: Any) -> None:

@@ -118,8 +118,12 @@ class Plan:
     results: int
     segments: list[Segment]
     outputs: list[Any]
+    # What runs under spmd_safe instead, if the graph has collectives.
+    fused: "Plan | None" = None
 
     def prepare(self, flags: Flags) -> None:
+        if self.fused:
+            self.fused.prepare(flags)
         self._runners = [segment.prepare(flags) for segment in self.segments]
         self._rest = self.constants + [None] * self.results
 
@@ -127,6 +131,8 @@ class Plan:
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
 
     def run(self, inputs: list[Any]) -> list[Any]:
+        if self.fused and _C.fusing():
+            return self.fused.run(inputs)
         registers = inputs + self._rest
         inputs.clear()
         for segment, run in zip(self.segments, self._runners, strict=True):

@@ -1,7 +1,7 @@
 """Splits a graph of ATen ops into what one program can do and what Python must.
 
-Python runs the ops on CPU tensors, those whose sizes depend on data, control flow, and custom ops,
-which may do anything. Most graphs have none of these, and become a single segment.
+Python runs the ops on CPU tensors, those whose sizes depend on data, control flow, collectives, and
+custom ops, which may do anything. Most graphs have none of these, and become a single segment.
 """
 
 import collections
@@ -17,10 +17,20 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._pytree import tree_leaves
 
 from torch_tpu import _C
+from torch_tpu._compile import recording_ops
 from torch_tpu._compile.plan import DeviceSegment, Plan, Register, Segment, Step
 
 aten = torch.ops.aten
 _PURE_OPERATORS = ("flex_attention", "flex_attention_backward")
+_COLLECTIVES = (
+    "_c10d_functional",
+    "_c10d_functional_autograd",
+    "c10d_functional",
+    "c10d",
+    "_dtensor",
+)
+# The others involve the hosts, or only some of the ranks.
+_FUSABLE = ("all_reduce", "all_gather", "reduce_scatter", "broadcast", "wait_tensor")
 
 
 def _tensors(nodes: Iterable[Node]) -> list[torch.Tensor]:
@@ -51,6 +61,10 @@ def items_of(node: Node) -> list[Node]:
 
 def _writes(node: Node) -> bool:
     return isinstance(node.target, OpOverload) and node.target._schema.is_mutable
+
+
+def _is_collective(node: Node) -> bool:
+    return isinstance(node.target, OpOverload) and node.target.namespace in _COLLECTIVES
 
 
 def _takes_strides(node: Node) -> bool:
@@ -129,7 +143,7 @@ def _hold_back_recomputation(graph: torch.fx.Graph) -> None:
                     node.replace_input_with(saved, held[saved, latest])
 
 
-def _belongs_on_device(node: Node) -> bool | None:
+def _belongs_on_device(node: Node, fuse: bool) -> bool | None:
     """None for arithmetic on sizes and for unpacking, which can go anywhere."""
     target = node.target
     if target in (with_strides, after, wanting_gradient):
@@ -138,11 +152,14 @@ def _belongs_on_device(node: Node) -> bool | None:
         return target.name() in _PURE_OPERATORS and _device_of([node]) is not None
     if not isinstance(target, OpOverload):
         return None
+    if _is_collective(node):
+        return fuse and target._opname.startswith(_FUSABLE) and _device_of([node]) is not None
+    records = target.namespace in ("aten", "prims") or target._schema.name in recording_ops
     changes_layout = torch.Tag.inplace_view in target.tags
     reads_data = (
         node.meta.get("unbacked_bindings") or torch.Tag.data_dependent_output in target.tags
     )
-    if target.namespace not in ("aten", "prims") or changes_layout or reads_data:
+    if not records or changes_layout or reads_data:
         return False
     if _tensors([node]):
         return _device_of([node]) is not None and all(
@@ -156,12 +173,14 @@ def _belongs_on_device(node: Node) -> bool | None:
     )
 
 
-def _stages(graph: torch.fx.Graph) -> dict[int, list[Node]]:
+def _stages(graph: torch.fx.Graph, fuse: bool) -> dict[int, list[Node]]:
     """Python runs the even ones, and the device the odd ones. Each node goes as early as it can."""
     stage_of: dict[Node, int] = {}
     # The last stages that used each storage, and that wrote to it.
     used: dict[StorageWeakRef, int] = {}
     written: dict[StorageWeakRef, int] = {}
+    # Collectives keep their order, since other ranks may have other graphs.
+    latest_collective = 0
     stages = collections.defaultdict(list)
     for node in graph.nodes:
         stage = max((stage_of[source] for source in node.all_input_nodes), default=0)
@@ -169,10 +188,14 @@ def _stages(graph: torch.fx.Graph) -> dict[int, list[Node]]:
             storages = _storages(node.all_input_nodes)
             earlier = used if _writes(node) else written
             stage = max([stage, *(earlier.get(storage, 0) for storage in storages)])
-            on_device = _belongs_on_device(node)
+            if _is_collective(node):
+                stage = max(stage, latest_collective)
+            on_device = _belongs_on_device(node, fuse)
             if on_device is not None and on_device != (stage % 2 == 1):
                 stage += 1
             stages[stage].append(node)
+            if _is_collective(node):
+                latest_collective = stage
             used.update({storage: max(stage, used.get(storage, 0)) for storage in storages})
             if _writes(node):
                 written.update(dict.fromkeys(storages, stage))
@@ -228,7 +251,7 @@ def _step(node: Node, number: dict[Node, int]) -> Step:
     return Step(target, arguments, number[node], frames)
 
 
-def plan(module: GraphModule, is_backward: bool) -> Plan:
+def plan(module: GraphModule, is_backward: bool, fuse: bool = False) -> Plan:
     graph = torch.fx.Graph()
     graph.output(graph.graph_copy(module.graph, {})).meta = module.graph.output_node().meta
     constants = [node for node in graph.nodes if node.op == "get_attr"]
@@ -247,7 +270,7 @@ def plan(module: GraphModule, is_backward: bool) -> Plan:
     }
     needed = set(graph.output_node().all_input_nodes)
     segments: list[Segment] = []
-    for stage, nodes in reversed(_stages(graph).items()):
+    for stage, nodes in reversed(_stages(graph, fuse).items()):
         members = set(nodes)
         inputs = list(
             dict.fromkeys(
@@ -278,4 +301,8 @@ def plan(module: GraphModule, is_backward: bool) -> Plan:
         segments.insert(0, DeviceSegment(*parts, device, movable, on_host))
     results: Any = map_arg(graph.output_node().args[0], lambda node: _reference(node, number))
     computed = sum(node.op == "call_function" for node in graph.nodes)
-    return Plan([node.meta["constant"] for node in constants], computed, segments, list(results))
+    has_collectives = any(map(_is_collective, graph.nodes))
+    fused = plan(module, is_backward, fuse=True) if has_collectives and not fuse else None
+    return Plan(
+        [node.meta["constant"] for node in constants], computed, segments, list(results), fused
+    )

@@ -1,0 +1,1 @@
+"""The paths from which kernels published for Google's backend import."""

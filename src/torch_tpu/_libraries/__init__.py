@@ -1,0 +1,1 @@
+"""Help for other libraries: one module for each, applied when that library is imported."""

@@ -1,0 +1,1 @@
+"""What runs JAX. Only export.py and flash.py import it at once."""

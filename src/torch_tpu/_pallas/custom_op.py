@@ -1,0 +1,184 @@
+"""Defines a PyTorch op from a JAX function."""
+
+import collections.abc
+import dataclasses
+import functools
+import hashlib
+import inspect
+import os
+import types
+import typing
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import torch
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+
+from torch_tpu import _C
+from torch_tpu._compile import recording_ops
+from torch_tpu._pallas import export
+
+_CHIPS = {"v4": "TPU v4", "v5e": "TPU v5 lite", "v5p": "TPU v5p", "tpu7x": "TPU7x"}
+
+
+def _chip() -> str:
+    if _C.platform() == "tpu":
+        return _C.device_kind(-1)
+    wanted = os.environ.get("TORCH_TPU_VERIFY", "").strip("\"' ").lower()
+    return next(
+        (kind for name, kind in _CHIPS.items() if wanted.startswith(name)), export.DEFAULT_CHIP
+    )
+
+
+def _to_jax_dtype(dtype: torch.dtype) -> Any:
+    return jnp.dtype(getattr(jnp, str(dtype).removeprefix("torch.")))
+
+
+def _to_torch_annotation(annotation: Any) -> Any:
+    if annotation is jax.Array or getattr(annotation, "array_type", None) is jax.Array:
+        return torch.Tensor
+    if annotation is jnp.dtype:
+        return torch.dtype
+    origin, items = typing.get_origin(annotation), typing.get_args(annotation)
+    translated = tuple(map(_to_torch_annotation, items))
+    if origin in (typing.Union, types.UnionType):
+        return functools.reduce(lambda a, b: a | b, translated)
+    if origin is tuple and items[-1:] == (Ellipsis,):
+        return list[translated[0]]  # type: ignore[valid-type]
+    if origin in (tuple, list, collections.abc.Sequence):
+        return origin[translated]
+    return annotation
+
+
+def _signature(name: str, function: Callable[..., Any]) -> inspect.Signature:
+    signature = inspect.signature(function, eval_str=True)
+    parameters = []
+    for parameter in signature.parameters.values():
+        if parameter.annotation is parameter.empty or parameter.annotation is torch.Tensor:
+            raise TypeError(
+                f"{name}: the parameter `{parameter.name}` must be annotated, as jax.Array or with "
+                "a static type such as int, float, bool or str"
+            )
+        annotation = _to_torch_annotation(parameter.annotation)
+        if typing.get_origin(annotation) is tuple and len(set(typing.get_args(annotation))) == 1:
+            annotation = list[typing.get_args(annotation)[0]]  # type: ignore[misc]
+        parameters.append(parameter.replace(annotation=annotation))
+    result = _to_torch_annotation(signature.return_annotation)
+    if set(typing.get_args(result) or [result]) != {torch.Tensor}:
+        raise TypeError(
+            f"{name}: the result must be annotated as jax.Array, or as a tuple or list of them"
+        )
+    return signature.replace(parameters=parameters, return_annotation=result)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Call:
+    """All that an export depends on."""
+
+    function: Callable[..., Any]
+    structure: Any
+    # Static values, with their types since 1 == 1.0; and the sizes and dtypes of tensors.
+    leaves: tuple[tuple[type, Any], ...]
+    chip: str
+
+    def arguments(self) -> list[jax.ShapeDtypeStruct]:
+        return [
+            jax.ShapeDtypeStruct(leaf[0], _to_jax_dtype(leaf[1]))
+            for kind, leaf in self.leaves
+            if kind is torch.Tensor
+        ]
+
+    def __call__(self, *arrays: jax.Array) -> list[jax.Array]:
+        unused = iter(arrays)
+        leaves = [
+            next(unused)
+            if kind is torch.Tensor
+            else _to_jax_dtype(leaf)
+            if kind is torch.dtype
+            else leaf
+            for kind, leaf in self.leaves
+        ]
+        args, kwargs = tree_unflatten(leaves, self.structure)
+        # PyTorch passes lists, which JAX cannot take as static.
+        args = [tuple(x) if isinstance(x, list) else x for x in args]
+        kwargs = {key: tuple(x) if isinstance(x, list) else x for key, x in kwargs.items()}
+        return list(jax.tree.leaves(self.function(*args, **kwargs)))
+
+
+@functools.cache
+def _results(call: _Call) -> list[tuple[torch.dtype, tuple[int, ...]]]:
+    with export.tracing(call.arguments(), call.chip):
+        results = jax.eval_shape(call, *call.arguments())
+    return [(getattr(torch, x.dtype.name), x.shape) for x in results]
+
+
+@functools.cache
+def _exported(call: _Call) -> int:
+    """It is exported for a TPU on every platform, so that what a TPU refuses fails here too."""
+    on_tpu = _C.platform() == "tpu"
+    for_tpu = export.export(call, call.arguments(), interpreted=False, chip=call.chip)
+    portable = (
+        "" if on_tpu else export.export(call, call.arguments(), interpreted=True, chip=call.chip)
+    )
+    number = int.from_bytes(hashlib.sha256((portable + for_tpu).encode()).digest()[:8]) >> 1
+    _C.define_foreign(number, *(export.named(x, f"foreign_{number}") for x in (for_tpu, portable)))
+    return number
+
+
+def define(name: str, function: Callable[..., Any], donate_argnums: list[int]) -> Any:
+    signature = _signature(name, function)
+    for number in donate_argnums:
+        if not 0 <= number < len(signature.parameters):
+            raise ValueError(
+                f"{name}: donate_argnums has {number}, but there are {len(signature.parameters)} parameters"
+            )
+    container = typing.get_origin(signature.return_annotation)
+    count = len(typing.get_args(signature.return_annotation)) if container is tuple else 1
+
+    def prepare(args: Any, kwargs: Any, exporting: bool) -> tuple[_Call, list[torch.Tensor]]:
+        leaves, structure = tree_flatten((args, kwargs))
+        # Asking for the value of a symbolic number makes torch.compile specialise on it.
+        described = tuple(
+            (torch.Tensor, (tuple(map(int, x.shape)), x.dtype))
+            if isinstance(x, torch.Tensor)
+            else (int, int(x))
+            if isinstance(x, torch.SymInt)
+            else (type(x), x)
+            for x in leaves
+        )
+        call = _Call(function, structure, described, _chip())
+        try:
+            results = _results(call)
+            if exporting:
+                _exported(call)
+        except Exception as error:
+            raise ValueError(f"JAX cannot export {name} for a TPU: {error}") from error
+        if container is not list and len(results) != count:
+            raise TypeError(
+                f"{name} is annotated to return {count} array(s), but gave {len(results)}"
+            )
+        return call, [x for x in leaves if isinstance(x, torch.Tensor)]
+
+    def packed(results: list[torch.Tensor]) -> Any:
+        return container(results) if container else results[0]
+
+    def record(*args: Any, **kwargs: Any) -> Any:
+        call, tensors = prepare(args, kwargs, exporting=True)
+        given = {id(x) for x in tree_leaves([args[i] for i in donate_argnums if i < len(args)])}
+        donated = [i for i, x in enumerate(tensors) if id(x) in given]
+        return packed(_C.call_foreign(_exported(call), tensors, _results(call), donated))
+
+    def infer(*args: Any, **kwargs: Any) -> Any:
+        call, tensors = prepare(args, kwargs, exporting=False)
+        return packed([tensors[0].new_empty(shape, dtype=dtype) for dtype, shape in _results(call)])
+
+    record.__signature__ = signature  # type: ignore[attr-defined]
+    try:
+        op = torch.library.custom_op(name, record, mutates_args=(), device_types="tpu")
+    except ValueError as error:
+        raise TypeError(f"{name} cannot be made an op: {error}") from error
+    op.register_fake(infer)
+    recording_ops.add(name)
+    return op

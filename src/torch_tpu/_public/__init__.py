@@ -1,0 +1,1 @@
+"""The submodules of `torch.tpu`, which finds them here."""
