@@ -1,6 +1,7 @@
 import contextlib
 import copy
 import os
+import pathlib
 import subprocess
 import sys
 import textwrap
@@ -9,6 +10,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 EXACT = {"rtol": 0, "atol": 0}
+EXPERTS_REPOSITORY = pathlib.Path(__file__).parents[1] / "kernels" / "experts"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 

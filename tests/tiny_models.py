@@ -62,6 +62,68 @@ def t5():
     return hf.T5ForConditionalGeneration(config)
 
 
+def qwen3_moe(**changes):
+    sizes = {"hidden_size": 64, "moe_intermediate_size": 32, "num_local_experts": 8} | changes
+    config = hf.Qwen3MoeConfig(
+        vocab_size=VOCABULARY + 1,
+        num_hidden_layers=2,
+        num_attention_heads=4,
+        num_key_value_heads=4,
+        num_experts_per_tok=2,
+        initializer_range=0.2,
+        pad_token_id=0,
+        **sizes,
+    )
+    return hf.Qwen3MoeForCausalLM(config)
+
+
+def qwen3_5_config():
+    return hf.Qwen3_5TextConfig(
+        vocab_size=VOCABULARY,
+        hidden_size=64,
+        intermediate_size=96,
+        num_hidden_layers=2,
+        layer_types=["linear_attention", "full_attention"],
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        head_dim=32,
+        linear_key_head_dim=16,
+        linear_value_head_dim=16,
+        linear_num_key_heads=2,
+        linear_num_value_heads=4,
+        initializer_range=0.2,
+        pad_token_id=0,
+    )
+
+
+def qwen3_5():
+    return hf.Qwen3_5ForCausalLM(qwen3_5_config())
+
+
+def gemma4(**changes):
+    config = hf.Gemma4TextConfig(
+        vocab_size=VOCABULARY,
+        vocab_size_per_layer_input=VOCABULARY,
+        hidden_size=64,
+        hidden_size_per_layer_input=8,
+        intermediate_size=96,
+        num_hidden_layers=2,
+        layer_types=["sliding_attention", "full_attention"],
+        sliding_window=16,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        head_dim=16,
+        global_head_dim=32,
+        initializer_range=0.2,
+        **changes,
+    )
+    return hf.Gemma4ForCausalLM(config)
+
+
+def gemma4_moe():
+    return gemma4(enable_moe_block=True, num_experts=8, top_k_experts=2, moe_intermediate_size=32)
+
+
 def tokens(*shape):
     return torch.randint(3, VOCABULARY, shape)
 

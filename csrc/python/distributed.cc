@@ -4,6 +4,7 @@
 
 #include "distributed/backend.h"
 #include "python/bindings.h"
+#include "runtime/backend.h"
 #include "runtime/collective.h"
 #include "runtime/placement.h"
 
@@ -40,6 +41,7 @@ Variables libtpu_variables(const std::string& pci_devices, const Variables& give
 
 void bind_distributed(py::module_& module) {
   module.def("create_backend", unlocked(distributed::create_backend));
+  module.def("is_rank", [] { return runtime::own_device() >= 0; });
   module.def("enter_fusion", runtime::enter_fusion);
   module.def("leave_fusion", runtime::leave_fusion);
   module.def("fusing", unlocked(runtime::fusing));

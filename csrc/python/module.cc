@@ -84,6 +84,7 @@ PYBIND11_MODULE(_C, module) {
   module.def("started", runtime::started);
   module.def("in_bad_fork", runtime::in_bad_fork);
   module.def("device_count", runtime::device_count);
+  module.def("current_device", device::current_device);
   module.def("device_kind", unlocked(device_kind));
   module.def("default_generator", [](c10::DeviceIndex index) {
     return py::reinterpret_steal<py::object>(THPGenerator_Wrap(device::default_generator(index)));

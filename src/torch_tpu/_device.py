@@ -151,8 +151,9 @@ def is_available() -> bool:
 
 
 def is_initialized() -> bool:
-    """Whether the runtime has started, which the first tensor makes it do."""
-    return _C.started() and not _C.in_bad_fork()
+    """Whether the runtime has started, as the first tensor makes it, or a device is chosen."""
+    # While this is false, PyTorch's tracing takes the current device to be the first.
+    return (_C.started() or _C.current_device() != 0) and not _C.in_bad_fork()
 
 
 def init() -> None:

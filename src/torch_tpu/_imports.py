@@ -51,7 +51,7 @@ _finder = _Finder()
 
 
 def when_imported(name: str, adapt: Adapter) -> None:
-    if name in sys.modules:
+    if sys.modules.get(name) is not None:
         adapt(sys.modules[name])
         return
     _finder.adapters[name] = adapt

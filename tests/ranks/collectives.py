@@ -145,8 +145,10 @@ def spmd_safe_allows_offsets_and_roots(rank, size):
             dist.all_reduce(own)
             shared = own + rank
             dist.broadcast(shared, 1)
-            pieces = exchanges.scatters(dist.group.WORLD, device) if size > 2 else []
-        return [x.cpu() for x in (own, shared, *pieces)]
+            piece = torch.empty_like(own)
+            dist.scatter(piece, [shared] * size if rank == 0 else None, 0)
+            dist.all_reduce(piece)
+        return [x.cpu() for x in (own, shared, piece)]
 
     assert_close(run("tpu"), run("cpu"))
 

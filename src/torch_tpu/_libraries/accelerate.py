@@ -1,7 +1,4 @@
-"""Accelerate has no distributed type for "tpu", and would train one model on each rank.
-
-Its type for several GPUs only ever calls torch.distributed, so the ranks take that one.
-"""
+"""Lets Accelerate use several ranks, and several devices in one process."""
 
 import functools
 import os
@@ -9,9 +6,14 @@ from typing import Any
 
 import torch
 
+from torch_tpu import _C
 
-def adapt(module: Any) -> None:
-    """`module` is accelerate.state."""
+
+def adapt_state(module: Any) -> None:
+    """It has no distributed type for "tpu", and would train one model on each rank.
+
+    Its type for several GPUs only ever calls torch.distributed, so the ranks take that one.
+    """
     state, kinds = module.PartialState, module.DistributedType
     prepare_backend, set_device = state._prepare_backend, state.set_device
 
@@ -33,7 +35,7 @@ def adapt(module: Any) -> None:
 
 
 def adapt_launchers(module: Any) -> None:
-    """`module` is accelerate.launchers, whose notebook_launcher asks for the distributed type."""
+    """`notebook_launcher` asks for the distributed type by itself."""
     current_type = module.get_current_device_type
 
     def with_known_type() -> Any:
@@ -41,3 +43,29 @@ def adapt_launchers(module: Any) -> None:
         return device, "MULTI_GPU" if device == "tpu" else kind
 
     module.get_current_device_type = with_known_type
+
+
+def adapt_modeling(module: Any) -> None:
+    """`device_map="auto"` would consider the current device alone, as befits a rank."""
+    get_max_memory = module.get_max_memory
+
+    @functools.wraps(get_max_memory)
+    def of_all_devices(max_memory: Any = None) -> Any:
+        if _C.is_rank() or torch.accelerator.device_count() == 1:
+            return get_max_memory(max_memory)
+        devices: dict[Any, Any] = {}
+        for index in range(torch.accelerator.device_count()):
+            with torch.accelerator.device_index(index):
+                if max_memory is None or index in max_memory:
+                    devices[index] = get_max_memory(max_memory and {index: max_memory[index]})[index]
+        rest = max_memory and {key: size for key, size in max_memory.items() if key not in devices}
+        return devices | {key: size for key, size in get_max_memory(rest).items() if key not in devices}
+
+    module.get_max_memory = of_all_devices
+
+
+ADAPTERS = {
+    "accelerate.state": adapt_state,
+    "accelerate.launchers": adapt_launchers,
+    "accelerate.utils.modeling": adapt_modeling,
+}

@@ -1,0 +1,34 @@
+"""Lets `kernels` replace the experts of Transformers' models, which it gives no layer name."""
+
+import functools
+import sys
+from typing import Any
+
+
+def _is_wanted(experts: Any) -> bool:
+    """Loading always runs `kernelize`, which would warn, and drop the wrapper of sharded experts."""
+    mapping = getattr(sys.modules.get("kernels._internals.layer.globals"), "_KERNEL_MAPPING", None)
+    is_sharded = getattr(experts, "_is_expert_parallel", False)
+    return mapping is not None and "Experts" in mapping.get() and not is_sharded
+
+
+def _named(experts_class: Any) -> Any:
+    if not hasattr(experts_class, "kernel_layer_name"):
+        experts_class.kernel_layer_name = "Experts"
+        experts_class.kernel_condition = staticmethod(_is_wanted)
+    return experts_class
+
+
+def name_experts(module: Any) -> None:
+    decorate = module.use_experts_implementation
+
+    @functools.wraps(decorate)
+    def with_name(experts_class: Any = None, **options: Any) -> Any:
+        if experts_class is None:
+            return functools.partial(with_name, **options)
+        return _named(decorate(experts_class, **options))
+
+    module.use_experts_implementation = with_name
+
+
+ADAPTERS = {"transformers.integrations.moe": name_experts}
