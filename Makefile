@@ -54,6 +54,7 @@ bench: setup
 	$(BIN)/python benchmarks/compiles.py
 	$(BIN)/python benchmarks/compiled.py
 	$(BIN)/python benchmarks/scaling.py
+	$(BIN)/python benchmarks/attention_and_experts.py
 
 clean:
 	rm -rf build

@@ -89,7 +89,9 @@ def test_kernel_config_gives_the_experts_a_mosaic_kernel(tmp_path, verified):
     model = tiny_models.qwen3_moe()
     model.save_pretrained(tmp_path)
     config = hf.KernelConfig({"Experts": f"{EXPERTS_REPOSITORY}:Experts"}, use_local_kernel=True)
-    loaded = type(model).from_pretrained(tmp_path, device_map="tpu", kernel_config=config).train()
+    loaded = type(model).from_pretrained(tmp_path, device_map="tpu").train()
+    # from_pretrained(kernel_config=...) fails for any local kernel in Transformers 5.27.
+    loaded.set_use_kernels(True, config)
     assert_same_gradients(model, loaded, loaded)
 
     routed = [torch.randn(4, 64), torch.zeros(4, 2).long(), torch.rand(4, 2)]
