@@ -58,7 +58,9 @@ def padded_keys(rows, columns):
 def window_and_segments(rows, columns):
     distance = torch.arange(rows)[:, None] - torch.arange(columns)
     ids = [torch.stack([torch.arange(n) // 450, torch.zeros(n).long()]) for n in (rows, columns)]
-    mask = (distance <= 200) & (distance >= -30) & (ids[0][:, None, :, None] == ids[1][:, None, None])
+    mask = (
+        (distance <= 200) & (distance >= -30) & (ids[0][:, None, :, None] == ids[1][:, None, None])
+    )
 
     def attend(q, k, v):
         pattern = {"local_window_size": (200, 30), "segment_ids": [x.to("tpu") for x in ids]}
@@ -81,7 +83,11 @@ def test_tiles_match_the_cpu(pattern, unverified):
 
 @pytest.mark.parametrize(
     "pattern",
-    [random_mask, window_and_segments, *(pytest.param(x, marks=pytest.mark.slow) for x in (None, padded_keys))],
+    [
+        random_mask,
+        window_and_segments,
+        *(pytest.param(x, marks=pytest.mark.slow) for x in (None, padded_keys)),
+    ],
 )
 def test_the_flash_kernel_matches_the_cpu(pattern, unverified):
     with flash("interpreted"):
@@ -143,7 +149,9 @@ def test_it_compiles_for_a_tpu(mode, depth, dtype, pattern, verified, tmp_path):
             assert ("tpu_custom_call" in (tmp_path / "a.mlir").read_text()) == (mode == "on")
     assert grown["programs_verified"] > 0
     # The scores' gradients are rounded to bfloat16 before they are multiplied, as on CUDA.
-    for x, y in zip(actual, with_gradients(reference, [x.float() for x in tensors], "cpu"), strict=True):
+    for x, y in zip(
+        actual, with_gradients(reference, [x.float() for x in tensors], "cpu"), strict=True
+    ):
         assert (x - y).norm() < 0.02 * y.norm()
 
 

@@ -51,7 +51,15 @@ EVERYTHING = [*COLLECTIVES, *TRAINING, *LIBRARIES]
 
 test_two_ranks = job_tests(2, EVERYTHING)
 test_four_ranks = job_tests(4, ["collectives.match_gloo", "training.mesh_of_both"])
-test_all_on_four_ranks = job_tests(4, [*EVERYTHING, "libraries.expert_parallel_training", "libraries.expert_parallel_with_the_kernel"], slow=True)
+test_all_on_four_ranks = job_tests(
+    4,
+    [
+        *EVERYTHING,
+        "libraries.expert_parallel_training",
+        "libraries.expert_parallel_with_the_kernel",
+    ],
+    slow=True,
+)
 test_eight_ranks = job_tests(
     8, [f"training.{name}" for name in ("ddp", "fsdp", "tensor_parallel", "fused_steps")], slow=True
 )

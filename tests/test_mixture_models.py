@@ -41,7 +41,6 @@ def test_64_tokens_take_at_most_40_compiles(name):
     with counting() as grown:
         actual = model.to("tpu").generate(prompt.to("tpu"), max_new_tokens=64, **GREEDY).cpu()
     assert_close(actual, expected)
-    print(name, grown["programs"], "programs")
     assert grown["programs"] <= 40
 
 
@@ -52,7 +51,6 @@ def test_compiled_generation(name, fresh_dynamo):
     expected = copy.deepcopy(model).generate(prompt, **settings)
     with counting() as grown:
         assert_close(model.to("tpu").generate(prompt.to("tpu"), **settings).cpu(), expected)
-    print(name, grown["programs"], "programs", dict(torch._dynamo.utils.counters["stats"]))
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] > 0
     assert grown["programs"] <= 40
 
@@ -108,7 +106,9 @@ def test_kernelize_with_torch_compile_in_bfloat16(fresh_dynamo, verified):
     expected = experts(*routed).float()
     layer = kernels.LocalLayerRepository(EXPERTS_REPOSITORY, layer_name="Experts")
     with kernels.use_kernel_mapping({"Experts": {"tpu": layer}}):
-        kernels.kernelize(experts.to("tpu"), mode=kernels.Mode.TRAINING | kernels.Mode.TORCH_COMPILE)
+        kernels.kernelize(
+            experts.to("tpu"), mode=kernels.Mode.TRAINING | kernels.Mode.TORCH_COMPILE
+        )
     assert "forward" in vars(experts)
     actual = torch.compile(experts, fullgraph=True)(*(x.to("tpu") for x in routed)).cpu()
     assert (actual - expected).norm() < 0.02 * expected.norm()

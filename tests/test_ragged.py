@@ -18,7 +18,9 @@ def with_gradients(product, *tensors):
     return [x.cpu() for x in (result.detach(), *torch.autograd.grad(result.sin().sum(), inputs))]
 
 
-def assert_matches(sizes, rows, dtype=torch.float32, transposed=False, form=ragged_dot, **tolerance):
+def assert_matches(
+    sizes, rows, dtype=torch.float32, transposed=False, form=ragged_dot, **tolerance
+):
     lhs, rhs = torch.randn(rows, 7).to(dtype), torch.randn(len(sizes), 7, 70).to(dtype) / 4
     rhs = rhs.mT.contiguous().mT if transposed else rhs
     counts = torch.tensor(sizes).to("tpu")

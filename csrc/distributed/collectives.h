@@ -19,17 +19,20 @@ class Collectives {
   void reduce(const at::Tensor& tensor, const c10d::ReduceOp& op, int64_t root) const;
   void broadcast(const at::Tensor& tensor, int64_t root) const;
   void all_gather(const at::Tensor& output, const at::Tensor& input) const;
-  void reduce_scatter(const at::Tensor& output, const at::Tensor& input, const c10d::ReduceOp& op) const;
+  void reduce_scatter(const at::Tensor& output, const at::Tensor& input,
+                      const c10d::ReduceOp& op) const;
   void all_to_all(const at::Tensor& output, const at::Tensor& input) const;
   // The tensors of the ranks may differ in size.
   void all_gather(const Tensors& outputs, const at::Tensor& input) const;
-  void reduce_scatter(const at::Tensor& output, const Tensors& inputs, const c10d::ReduceOp& op) const;
+  void reduce_scatter(const at::Tensor& output, const Tensors& inputs,
+                      const c10d::ReduceOp& op) const;
 
   // The ranks do different things around these, so they are never fused.
   void gather(const Tensors& outputs, const at::Tensor& input, int64_t root) const;
   void scatter(const at::Tensor& output, const Tensors& inputs, int64_t root) const;
   void all_to_all(const Tensors& outputs, const Tensors& inputs) const;
-  void all_to_all(const at::Tensor& output, const at::Tensor& input, const ir::Numbers& received, const ir::Numbers& sent) const;
+  void all_to_all(const at::Tensor& output, const at::Tensor& input, const ir::Numbers& received,
+                  const ir::Numbers& sent) const;
 
  private:
   using Kind = ir::Collective::Kind;
@@ -37,7 +40,8 @@ class Collectives {
   Collectives unfused() const;
   ir::Value run(Kind kind, ir::Value x, ir::Op combiner = ir::Op::Add) const;
   ir::Value run(Kind kind, ir::Value x, const c10d::ReduceOp& op) const;
-  ir::Value exchange_rows(const std::function<ir::Value()>& rows, const ir::Numbers& received, const ir::Numbers& sent) const;
+  ir::Value exchange_rows(const std::function<ir::Value()>& rows, const ir::Numbers& received,
+                          const ir::Numbers& sent) const;
   ir::Value is_rank(int64_t rank) const;
   void require_one_each(const Tensors& tensors) const;
 

@@ -11,7 +11,8 @@ class GlooGroup final : public runtime::Group {
  public:
   // Waits for all members. `ranks` is empty for the world, which also learns where this rank is.
   static std::shared_ptr<GlooGroup> join(const std::string& name, const ir::Numbers& ranks,
-      c10::intrusive_ptr<c10d::Store> store, c10::intrusive_ptr<c10d::Backend> gloo);
+                                         c10::intrusive_ptr<c10d::Store> store,
+                                         c10::intrusive_ptr<c10d::Backend> gloo);
 
   GlooGroup(int64_t id, ir::Numbers ranks, bool is_local, c10::intrusive_ptr<c10d::Store> store,
             c10::intrusive_ptr<c10d::Backend> gloo);

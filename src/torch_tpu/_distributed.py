@@ -4,6 +4,7 @@ import functools
 from typing import Any
 
 import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore
 
 from torch_tpu import _C
 
@@ -13,7 +14,7 @@ _NAMES = ("tpu_dist", "tpu")
 def create_backend(options: Any, _: object = None) -> Any:
     # Its own, since a checkpoint may be saved through the group's Gloo from another thread.
     gloo = dist.ProcessGroupGloo(
-        dist.PrefixStore("hosts/", options.store),
+        PrefixStore("hosts/", options.store),
         options.group_rank,
         options.group_size,
         options.timeout,

@@ -13,7 +13,6 @@ import types
 from collections.abc import Callable
 
 import torch
-import torch.distributed as dist
 
 from torch_tpu import _C, _device, _distributed
 
@@ -88,7 +87,7 @@ def _collective() -> str:
     count = _device.device_count()
     if count == 1:
         raise _NotPossible("it takes two devices")
-    store = dist.HashStore()
+    store = torch._C._distributed_c10d.HashStore()
 
     def rank(number: int) -> torch.Tensor:
         options = types.SimpleNamespace(

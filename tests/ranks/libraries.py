@@ -51,7 +51,9 @@ def generates_alike(model, config, size):
         assert sharded.device.type == "tpu"
         return sharded.generate(prompt.to("tpu"), **settings).cpu()
 
-    assert_close(holds_a_share(model, load_and_run, size), model.eval().generate(prompt, **settings))
+    assert_close(
+        holds_a_share(model, load_and_run, size), model.eval().generate(prompt, **settings)
+    )
 
 
 def transformers_tensor_parallel(rank, size):
@@ -72,8 +74,9 @@ def transformers_expert_parallel(rank, size):
 
 
 def expert_parallel_with_the_kernel(rank, size):
-    from kernels import get_local_kernel
     from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
+
+    from kernels import get_local_kernel
 
     forward = get_local_kernel(EXPERTS_REPOSITORY).layers.Experts.forward
     ALL_EXPERTS_FUNCTIONS.register("megablox", forward)
@@ -84,17 +87,23 @@ def expert_parallel_with_the_kernel(rank, size):
         experts_implementation="megablox",
     )
     with torch.no_grad():
-        assert_close(sharded(prompt.to("tpu")).logits.cpu(), model(prompt).logits, rtol=1e-4, atol=1e-4)
+        assert_close(
+            sharded(prompt.to("tpu")).logits.cpu(), model(prompt).logits, rtol=1e-4, atol=1e-4
+        )
 
 
 def expert_parallel_training(rank, size):
     """Here the tokens travel by uneven all-to-all."""
     model, tokens = tiny_models.qwen3_moe(), tiny_models.tokens(2, 8)
     config = DistributedConfig(tp_size=size, ep_size=size, ep_implementation="all_to_all")
-    sharded = type(model).from_pretrained(saved(model, "training"), distributed_config=config).train()
+    sharded = (
+        type(model).from_pretrained(saved(model, "training"), distributed_config=config).train()
+    )
     model(tokens, labels=tokens).loss.backward()
     sharded(tokens.to("tpu"), labels=tokens.to("tpu")).loss.backward()
-    actual, expected = (each.model.layers[0].mlp.experts.down_proj.grad for each in (sharded, model))
+    actual, expected = (
+        each.model.layers[0].mlp.experts.down_proj.grad for each in (sharded, model)
+    )
     assert_close(actual.full_tensor().cpu(), expected, rtol=1e-4, atol=1e-5)
 
 
@@ -127,7 +136,9 @@ def diffusers_tensor_parallel(rank, size):
         sharded = type(model).from_pretrained(folder, parallel_config=config)
         return sharded(**{name: x.to("tpu") for name, x in inputs.items()}).sample.cpu()
 
-    assert_close(holds_a_share(model, load_and_run, size), model(**inputs).sample, rtol=1e-4, atol=1e-5)
+    assert_close(
+        holds_a_share(model, load_and_run, size), model(**inputs).sample, rtol=1e-4, atol=1e-5
+    )
 
 
 def accelerate_trains_one_model(rank, size):

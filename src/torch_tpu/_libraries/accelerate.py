@@ -57,9 +57,13 @@ def adapt_modeling(module: Any) -> None:
         for index in range(torch.accelerator.device_count()):
             with torch.accelerator.device_index(index):
                 if max_memory is None or index in max_memory:
-                    devices[index] = get_max_memory(max_memory and {index: max_memory[index]})[index]
+                    devices[index] = get_max_memory(max_memory and {index: max_memory[index]})[
+                        index
+                    ]
         rest = max_memory and {key: size for key, size in max_memory.items() if key not in devices}
-        return devices | {key: size for key, size in get_max_memory(rest).items() if key not in devices}
+        return devices | {
+            key: size for key, size in get_max_memory(rest).items() if key not in devices
+        }
 
     module.get_max_memory = of_all_devices
 

@@ -6,7 +6,7 @@ from typing import Any
 
 
 def _is_wanted(experts: Any) -> bool:
-    """Loading always runs `kernelize`, which would warn, and drop the wrapper of sharded experts."""
+    """Loading always runs `kernelize`, which would warn, and unwrap sharded experts."""
     mapping = getattr(sys.modules.get("kernels._internals.layer.globals"), "_KERNEL_MAPPING", None)
     is_sharded = getattr(experts, "_is_expert_parallel", False)
     return mapping is not None and "Experts" in mapping.get() and not is_sharded

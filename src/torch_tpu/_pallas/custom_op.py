@@ -132,7 +132,8 @@ def define(name: str, function: Callable[..., Any], donate_argnums: list[int]) -
     for number in donate_argnums:
         if not 0 <= number < len(signature.parameters):
             raise ValueError(
-                f"{name}: donate_argnums has {number}, but there are {len(signature.parameters)} parameters"
+                f"{name}: donate_argnums has {number}, "
+                f"but there are {len(signature.parameters)} parameters"
             )
     container = typing.get_origin(signature.return_annotation)
     count = len(typing.get_args(signature.return_annotation)) if container is tuple else 1

@@ -53,7 +53,7 @@ def export(
         text = traced.lower(lowering_platforms=(platform,)).as_text(debug_info=False)
     with mlir.make_ir_context():
         module = ir.Module.parse(text)
-        return "".join(each.get_asm(use_local_scope=True) + "\n" for each in module.body)
+        return "".join(f"{each.get_asm(use_local_scope=True)!s}\n" for each in module.body)
 
 
 def named(text: str, symbol: str) -> str:

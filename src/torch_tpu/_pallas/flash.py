@@ -105,7 +105,7 @@ class Problem:
         outputs: Arrays,
         sums: dict[str, int],
     ) -> Any:
-        """The axes of the grid after the third run in order, and add to the `sums` of that width."""
+        """The grid's axes after the third run in order, and add to the `sums` of that width."""
         blocked = {name: x for name, x in inputs.items() if name not in ("key_count", "scale")}
         names = ["key_count", "scale", *blocked, *outputs, *sums]
         order: Any = ("parallel",) * 3 + ("arbitrary",) * (len(grid) - 3)

@@ -32,7 +32,7 @@ def ragged_dot(
     *,
     out: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """Multiplies each group of consecutive rows of `lhs`, [m, k], by its matrix in `rhs`, [g, k, n].
+    """Multiplies each run of rows of `lhs`, [m, k], by its matrix in `rhs`, [g, k, n].
 
     Rows after the last group give zeros.
     """

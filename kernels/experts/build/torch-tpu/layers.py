@@ -13,7 +13,10 @@ class Experts(nn.Module):
     has_backward = True
 
     def forward(
-        self: Any, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
+        self: Any,
+        hidden_states: torch.Tensor,
+        top_k_index: torch.Tensor,
+        top_k_weights: torch.Tensor,
     ) -> torch.Tensor:
         tokens, choices = top_k_index.shape
         experts, order = top_k_index.flatten().sort(stable=True)
@@ -28,7 +31,9 @@ class Experts(nn.Module):
             rows = ragged_linear(rows.to(weight.dtype), weight, sizes, not self.is_transposed)
             return rows + getattr(self, f"{name}_bias")[experts] if self.has_bias else rows
 
-        rows = project(hidden_states[order // choices], "gate_up_proj" if self.has_gate else "up_proj")
+        rows = project(
+            hidden_states[order // choices], "gate_up_proj" if self.has_gate else "up_proj"
+        )
         rows = project(self._apply_gate(rows) if self.has_gate else self.act_fn(rows), "down_proj")
         if self.has_post_expert_norm:
             rows = self._apply_post_expert_norm(rows, experts)

@@ -21,13 +21,17 @@ def _in_whole_tiles(rows: jax.Array) -> jax.Array:
 
 
 def _product(rows: jax.Array, weight: jax.Array, sizes: jax.Array, transposed: bool) -> jax.Array:
-    result = gmm(_in_whole_tiles(rows), weight, sizes, rows.dtype, _tiling, transpose_rhs=transposed)
+    result = gmm(
+        _in_whole_tiles(rows), weight, sizes, rows.dtype, _tiling, transpose_rhs=transposed
+    )
     # The kernel never writes the rows after the last group.
     return jnp.where(jnp.arange(len(rows))[:, None] < sizes.sum(), result[: len(rows)], 0)
 
 
 def _weight_grad(left: jax.Array, right: jax.Array, sizes: jax.Array) -> jax.Array:
-    result: jax.Array = tgmm(_in_whole_tiles(left).T, _in_whole_tiles(right), sizes, left.dtype, _tiling)
+    result: jax.Array = tgmm(
+        _in_whole_tiles(left).T, _in_whole_tiles(right), sizes, left.dtype, _tiling
+    )
     return result
 
 
@@ -43,7 +47,12 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
 def _backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
     rows, weight, sizes = ctx.saved_tensors
     factors = (grad, rows) if ctx.transposed else (rows, grad)
-    return ragged_linear(grad, weight, sizes, not ctx.transposed), weight_grad(*factors, sizes), None, None
+    return (
+        ragged_linear(grad, weight, sizes, not ctx.transposed),
+        weight_grad(*factors, sizes),
+        None,
+        None,
+    )
 
 
 ragged_linear.register_autograd(_backward, setup_context=_save)
