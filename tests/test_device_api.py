@@ -22,7 +22,7 @@ def test_metrics_have_their_documented_keys():
     assert set(torch.tpu.metrics()) == {
         *("compilations", "compile_seconds", "cache_hits_memory", "cache_hits_disk"),
         *("executions", "padded_executions", "cpu_fallbacks", "programs_verified"),
-        *("bytes_to_device", "bytes_to_host"),
+        *("bytes_to_device", "bytes_to_host", "collectives"),
     }
 
 

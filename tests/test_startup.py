@@ -106,10 +106,10 @@ def test_settings_are_read_as_people_type_them(tmp_path):
 
 
 def test_a_plugin_can_be_named_by_path():
-    from torch_tpu._registration import _find_plugins
+    from torch_tpu._registration import find_plugins
 
     script = "import torch; print((torch.ones(2, device='tpu') + 1).tolist())"
-    assert run_python(script, TORCH_TPU_PLATFORM=_find_plugins()["cpu"]).stdout == "[2.0, 2.0]\n"
+    assert run_python(script, TORCH_TPU_PLATFORM=find_plugins()["cpu"]).stdout == "[2.0, 2.0]\n"
 
 
 def test_the_metadata_server_is_ruled_out_before_any_plugin_loads():
