@@ -37,12 +37,24 @@ target_include_directories(torch_tpu_core PUBLIC csrc)
 target_include_directories(torch_tpu_core SYSTEM PUBLIC "${CPU_PLUGIN}/include")
 target_link_libraries(torch_tpu_core PRIVATE ${CMAKE_DL_LIBS})
 
-file(GLOB KERNEL_SOURCES CONFIGURE_DEPENDS csrc/cpu_kernels/*.cc)
-add_library(cpu_kernels OBJECT ${KERNEL_SOURCES})
-set_target_properties(cpu_kernels PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)
-target_compile_options(cpu_kernels PRIVATE -O3 -ffp-contract=fast -Wno-psabi)
-target_include_directories(cpu_kernels SYSTEM PRIVATE "${JAXLIB}/include" "${TORCH}/include")
-target_link_libraries(cpu_kernels PRIVATE torch_tpu_core)
+function(add_kernels name sources)
+  file(GLOB files CONFIGURE_DEPENDS ${sources})
+  add_library(${name} OBJECT ${files})
+  set_target_properties(${name} PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)
+  target_compile_options(${name} PRIVATE -ffp-contract=fast -Wno-psabi ${ARGN})
+  target_compile_definitions(${name} PRIVATE TPU_ISA=${name})
+  target_include_directories(${name} SYSTEM PRIVATE "${JAXLIB}/include")
+  target_link_libraries(${name} PRIVATE torch_tpu_core)
+  set(KERNELS ${KERNELS} $<TARGET_OBJECTS:${name}> PARENT_SCOPE)
+endfunction()
+
+# Of an inline function, the linker keeps the first copy. So the newest instruction set comes last.
+add_kernels(cpu_kernels csrc/cpu_kernels/*.cc)
+add_kernels(portable csrc/cpu_kernels/vector/*.cc)
+if(CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
+  add_kernels(avx2 csrc/cpu_kernels/vector/*.cc -mavx2 -mfma)
+  add_kernels(avx512 csrc/cpu_kernels/vector/*.cc -mfma -mavx512bw -mavx512vl -mavx512dq)
+endif()
 
 # Torch is linked by path: its own CMake package demands the CUDA toolkit if it was built for CUDA.
 file(GLOB TORCH_SOURCES CONFIGURE_DEPENDS csrc/device/*.cc csrc/ops/*.cc csrc/distributed/*.cc
@@ -52,6 +64,6 @@ set_target_properties(_C PROPERTIES CXX_VISIBILITY_PRESET hidden)
 target_include_directories(_C SYSTEM PRIVATE "${TORCH}/include")
 target_precompile_headers(_C PRIVATE <ATen/core/Tensor.h> <ATen/core/ivalue.h> <ATen/TensorIterator.h>)
 target_link_directories(_C PRIVATE "${TORCH}/lib")
-target_link_libraries(_C PRIVATE torch_tpu_core cpu_kernels c10 torch_cpu torch_python)
+target_link_libraries(_C PRIVATE ${KERNELS} torch_tpu_core c10 torch_cpu torch_python)
 
 install(TARGETS torch_tpu_core _C LIBRARY DESTINATION torch_tpu)

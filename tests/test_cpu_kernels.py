@@ -67,3 +67,93 @@ def test_plain_stablehlo_generates_the_same_tokens(tmp_path):
     run_python(script, PYTHONPATH=here, TORCH_TPU_CPU_KERNELS=0, TORCH_TPU_DUMP_DIR=tmp_path)
     programs = [file.read_text() for file in tmp_path.iterdir()]
     assert programs and not any("custom_call" in text for text in programs)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_products_in_every_layout(dtype, unverified):
+    sizes = [(1, 45, 50, 67), (3, 9, 33, 49), (1, 1030, 18, 5), (1, 37, 1024, 700), (2, 300, 77, 1)]
+    sizes += [(1, 31, 258, 13), (40, 3, 70, 17), (1, 5, 9001, 3)]
+
+    def program(device, *matrices):
+        def layouts(x):
+            x = x.float() if device == "cpu" else x
+            return x, x.mT.cpu().contiguous().to(device).mT
+
+        return [
+            (a @ b).to(dtype)
+            for left, right in zip(matrices[::2], matrices[1::2], strict=True)
+            for a in layouts(left)
+            for b in layouts(right)
+        ]
+
+    pairs = [(whole(b, m, k, dtype=dtype), whole(b, k, n, dtype=dtype)) for b, m, k, n in sizes]
+    compare(program, *(x for pair in pairs for x in pair), **EXACT)
+
+
+def test_convolutions_and_their_gradients(unverified):
+    cases = [
+        ((3, 5, 7, 7), (9, 5, 3, 3), {"padding": 1}),
+        ((2, 3, 37, 41), (10, 3, 7, 5), {"padding": (3, 1), "stride": 2}),
+        ((2, 450, 9, 21), (11, 450, 1, 1), {}),
+        ((5, 6, 11, 13), (12, 2, 2, 3), {"groups": 3, "dilation": 2, "stride": (1, 3)}),
+        ((1, 4, 20, 20), (4, 1, 3, 3), {"groups": 4, "padding": 2}),
+        ((2, 3, 500), (7, 3, 4), {"stride": 2, "padding": 5}),
+        ((20, 70, 1, 1), (3, 70, 3, 3), {"padding": 1}),
+    ]
+
+    def program(device, *tensors):
+        results = []
+        for (*_, options), x, weight in zip(cases, tensors[::2], tensors[1::2], strict=True):
+            inputs = x.requires_grad_(), weight.requires_grad_()
+            y = (F.conv1d if x.dim() == 3 else F.conv2d)(*inputs, **options)
+            results += [y, *torch.autograd.grad(y, inputs, y.sign())]
+        return results
+
+    shapes = [shape for *pair, _ in cases for shape in pair]
+    compare(program, *(whole(*shape, dtype=torch.float32) for shape in shapes), **EXACT)
+
+
+def test_what_follows_a_convolution_keeps_its_meaning(unverified):
+    def program(device, x, weight, c, other):
+        endings = [
+            lambda y: ((y - c) * c * 2 + c + other).relu(),
+            lambda y: (c - y).relu() + other,
+            lambda y: (y * c + c) * c,
+            lambda y: (y + other) * c,
+            lambda y: (y + c) * torch.inf,
+            lambda y: y + other[:, :, :1, :1],
+            lambda y: y + other[0, 0, 0],
+            lambda y: (y.relu(), y + y),
+            lambda y: y + F.conv2d(x, weight * 2),
+        ]
+        return [end(F.conv2d(x + i, weight)) for i, end in enumerate(endings)]
+
+    shapes = [(2, 3, 6, 6), (4, 3, 3, 3), (4, 1, 1), (2, 4, 4, 4)]
+    x, *rest = (whole(*shape, dtype=torch.float32) for shape in shapes)
+    x[0, 0, 0, 0] = torch.nan
+    compare(program, x, *rest, **EXACT, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_attention_of_many_queries(dtype, unverified):
+    def program(device, q, k, v, mask):
+        q, k, v = (x.float() if device == "cpu" else x for x in (q, k, v))
+        q, k, v = q.transpose(1, 2), k.transpose(1, 2), v
+        choices = [{}, {"is_causal": True}, {"attn_mask": mask}, {"attn_mask": mask[:, :, :1]}]
+        return [
+            F.scaled_dot_product_attention(q, k, v, enable_gqa=True, **options).to(dtype)
+            for options in choices
+        ]
+
+    shapes = [(2, 61, 4, 20), (2, 53, 2, 20), (2, 2, 53, 50)]
+    mask = torch.rand(2, 1, 61, 53) > 0.3
+    mask[:, :, 7] = False
+    inputs = [torch.randn(shape).to(dtype) for shape in shapes]
+    compare(program, *inputs, mask, rtol=None, atol=None)
+
+
+@pytest.mark.parametrize("capability", ["avx2", "default"])
+def test_lesser_instruction_sets(capability):
+    script = "import pytest, sys; sys.exit(pytest.main(sys.argv[1:]))"
+    chosen = "not lesser and not plain and not updates"
+    run_python(script, __file__, "-k", chosen, ATEN_CPU_CAPABILITY=capability, TORCH_TPU_VERIFY="off")

@@ -21,7 +21,7 @@ def check(entry: dict[str, str]) -> bool:
         return True
     # Only these flags, since Clang cannot read GCC's precompiled header.
     words = shlex.split(entry["command"])
-    flags = [word for word in words if word.startswith(("-D", "-I", "-std"))]
+    flags = [word for word in words if word.startswith(("-D", "-I", "-m", "-std"))]
     flags += [f"-isystem{path}" for flag, path in itertools.pairwise(words) if flag == "-isystem"]
     run = subprocess.run(
         ["clang-tidy", "--quiet", entry["file"], "--", *flags], capture_output=True, text=True
@@ -39,7 +39,8 @@ def main() -> int:
     parser.add_argument("--jobs", type=int, default=1)
     options = parser.parse_args()
     entries = json.loads((options.build / "compile_commands.json").read_text())
-    sources = [entry for entry in entries if entry["file"].endswith(".cc")]
+    # A file that is built for several instruction sets is checked for the last.
+    sources = {entry["file"]: entry for entry in entries if entry["file"].endswith(".cc")}.values()
     with concurrent.futures.ThreadPoolExecutor(options.jobs) as pool:
         return 0 if all(list(pool.map(check, sources))) else 1
 

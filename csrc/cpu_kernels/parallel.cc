@@ -14,6 +14,8 @@
 namespace tpu::cpu_kernels {
 namespace {
 
+thread_local bool in_task = false;
+
 class Pool {
  public:
   Pool() {
@@ -21,11 +23,8 @@ class Pool {
   }
 
   void run(int64_t count, const std::function<void(int64_t)>& task) {
-    // XLA runs independent kernels side by side, and kernels nest. The cores are busy then.
-    if (count == 1 || busy_.exchange(true)) {
-      for (int64_t i = 0; i < count; ++i) task(i);
-      return;
-    }
+    // XLA runs independent kernels side by side. They take turns, since each can fill the cores.
+    const std::scoped_lock turn(turn_);
     task_ = &task;
     count_ = count;
     unfinished_ = count;
@@ -36,13 +35,12 @@ class Pool {
     }
     work();
     while (unfinished_ > 0) std::this_thread::yield();
-    const bool failed = failed_.exchange(false);
-    busy_ = false;
-    if (failed) throw std::bad_alloc();
+    if (failed_.exchange(false)) throw std::bad_alloc();
   }
 
  private:
   void work() {
+    in_task = true;
     int64_t left = unclaimed_;
     while (left > 0) {
       if (!unclaimed_.compare_exchange_weak(left, left - 1)) continue;
@@ -55,6 +53,7 @@ class Pool {
       --unfinished_;
       left = unclaimed_;
     }
+    in_task = false;
   }
 
   [[noreturn]] void serve() {
@@ -72,8 +71,8 @@ class Pool {
     }
   }
 
-  std::atomic<bool> busy_{false}, failed_{false};
-  std::mutex sleep_;
+  std::atomic<bool> failed_{false};
+  std::mutex turn_, sleep_;
   std::condition_variable wake_;
   const std::function<void(int64_t)>* task_ = nullptr;
   int64_t count_ = 0;
@@ -83,7 +82,7 @@ class Pool {
 }  // namespace
 
 int64_t thread_count() {
-  // These kernels are bound by memory, which a few cores saturate.
+  // Every thread is woken for every kernel, and memory is saturated by a few.
   static constexpr int kMostThreads = 16;
   static const int count = [] {
     cpu_set_t cores;
@@ -94,7 +93,11 @@ int64_t thread_count() {
   return count;
 }
 
-void parallel_for(int64_t count, const std::function<void(int64_t)>& task) {
+void parallel_for(int64_t count, const std::function<void(int64_t)>& task, bool worth_sharing) {
+  if (count <= 1 || !worth_sharing || in_task) {
+    for (int64_t i = 0; i < count; ++i) task(i);
+    return;
+  }
   static auto& pool = *new Pool;
   pool.run(count, task);
 }

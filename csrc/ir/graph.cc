@@ -30,6 +30,15 @@ std::vector<const Node*> topological_order(const Graph& graph,
   return order;
 }
 
+std::unordered_map<const Node*, int> count_uses(const Graph& graph) {
+  std::unordered_map<const Node*, int> uses;
+  for (const Value& result : graph.results) ++uses[result.node()];
+  for (const Node* node : topological_order(graph)) {
+    for (const Value& operand : node->operands) ++uses[operand.node()];
+  }
+  return uses;
+}
+
 Value with_operands(const Node& node, Values operands) {
   if (operands.empty()) return Value(&node);
   return make(node.op, node.dtype, node.shape, std::move(operands), node.attributes);

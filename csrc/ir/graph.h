@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <unordered_map>
 #include <vector>
 
 #include "ir/node.h"
@@ -16,6 +17,9 @@ struct Graph {
 // The nodes that the results need, operands first, leaving out what lies behind `known` ones.
 std::vector<const Node*> topological_order(const Graph& graph,
                                            const std::function<bool(const Node*)>& known = {});
+
+// How often each node is an operand or a result.
+std::unordered_map<const Node*, int> count_uses(const Graph& graph);
 
 // `node` with other operands of the same types.
 Value with_operands(const Node& node, Values operands);

@@ -3,7 +3,7 @@
 #include "ir/builder.h"
 #include "ir/collective.h"
 #include "support/text.h"
-#include "target/cpu.h"
+#include "target/cpu_kernels.h"
 #include "target/foreign.h"
 
 namespace tpu::target {
@@ -136,6 +136,7 @@ std::string kernel_attributes(const Node& node) {
   const bool in_place = static_cast<CpuKernel>(node.attributes[0]) == CpuKernel::UpdateInPlace;
   return str(
       "call_target_name = \"", kCpuKernelNames[node.attributes[0]], "\", api_version = 4 : i32",
+      ", backend_config = {attributes = ", array(node.attributes), '}',
       in_place ? ", output_operand_aliases = [#stablehlo.output_operand_alias<output_tuple_indices "
                  "= [], operand_index = 0, operand_tuple_indices = []>]"
                : "");

@@ -4,6 +4,7 @@
 
 #include "target/attention.h"
 #include "target/cpu.h"
+#include "target/cpu_kernels.h"
 #include "target/expand.h"
 #include "target/flash.h"
 #include "target/foreign.h"

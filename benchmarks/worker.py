@@ -1,0 +1,46 @@
+"""Runs one workload on one system for `peers.py`: a step for each line of input.
+
+usage: worker.py WORKLOAD SYSTEM FILE. The result of the first step is saved to FILE.
+"""
+
+import json
+import os
+import resource
+import sys
+import time
+
+import numpy
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+from workloads import SYSTEMS, WORKLOADS
+
+
+def main(name: str, system_name: str, result_file: str) -> None:
+    # Libraries print too.
+    replies = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)
+    system = SYSTEMS[system_name]
+    torch.manual_seed(0)
+    workload = WORKLOADS[name](system)
+    for number, request in enumerate(sys.stdin):
+        if request.strip() == "count":
+            with FlopCounterMode(display=False) as counter:
+                workload.step()
+            flops = counter.get_total_flops() / workload.units
+            print(json.dumps({"flops": flops, "bytes": workload.least_bytes}), file=replies)
+            continue
+        start = time.perf_counter()
+        result = workload.step()
+        system.end_step()
+        result = result.cpu()
+        seconds = time.perf_counter() - start
+        if number == 0:
+            numpy.save(result_file, (result.float() if result.is_floating_point() else result))
+        if system.device == "tpu":
+            assert torch.tpu.metrics()["cpu_fallbacks"] == 0
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10
+        print(json.dumps({"seconds": seconds, "units": workload.units, "mb": peak}), file=replies)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,82 @@
+// What the vectorised kernels compute, in terms of plain memory.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+
+namespace tpu::cpu_kernels {
+
+struct Matrix {
+  const void* data;
+  int64_t stride;  // Between rows, or between columns if it is transposed.
+  bool bfloat16 = false;
+  bool transposed = false;
+
+  Matrix advanced(int64_t elements) const {
+    return {static_cast<const std::byte*>(data) + elements * (bfloat16 ? 2 : 4), stride, bfloat16,
+            transposed};
+  }
+  // The part that starts at this element.
+  Matrix from(int64_t row, int64_t column) const {
+    return advanced(transposed ? column * stride + row : row * stride + column);
+  }
+};
+
+// [rows, depth] times [depth, columns], for each of `batch` consecutive pairs of matrices.
+struct Product {
+  Matrix a, b;
+  float* result;
+  int64_t rows, depth, columns;
+  int64_t batch = 1;
+};
+
+// A convolution of images, and what follows:
+// max((sums + before) * scale + after + residual, floor).
+struct Convolution {
+  struct Axis {
+    int64_t input, output, taps, stride, dilation, padding, input_dilation;
+  };
+
+  const float* input;    // [batch, groups, inputs, height, width]
+  const float* weights;  // [groups, outputs, inputs, height, width]
+  float* result;         // [batch, groups, outputs, height, width]
+  int64_t batch, groups, inputs, outputs;
+  Axis height, width;
+  const float *before, *scale, *after;  // For each channel of the result; optional.
+  const float* residual;                // Like the result; optional.
+  float floor;
+};
+
+// With the meaning of ir::Attention.
+struct Attention {
+  // A matrix of [length, depth] for each head of each sequence.
+  struct Heads {
+    Matrix first;
+    int64_t batch_stride, head_stride;
+
+    Matrix of(int64_t batch, int64_t head) const {
+      return first.advanced(batch * batch_stride + head * head_stride);
+    }
+  };
+
+  Heads query, key, value;
+  const float* bias;  // Optional.
+  std::array<int64_t, 4> bias_shape;
+  float* result;  // [batch, length, heads, value_depth]
+  int64_t batch, heads, key_heads, length, key_count, depth, value_depth;
+  float scale;
+  bool causal;
+};
+
+// csrc/cpu_kernels/vector is compiled once for each instruction set, into a table of this type.
+struct VectorKernels {
+  void (*multiply)(const Product&);
+  void (*convolve)(const Convolution&);
+  void (*attend)(const Attention&);
+};
+
+// The table for this CPU. PyTorch's ATEN_CPU_CAPABILITY can choose a lesser one.
+const VectorKernels& vector_kernels();
+
+}  // namespace tpu::cpu_kernels

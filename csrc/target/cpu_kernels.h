@@ -1,0 +1,37 @@
+// Where XLA:CPU's own code is far from the machine's limits, programs call csrc/cpu_kernels.
+#pragma once
+
+#include "ir/graph.h"
+
+namespace tpu::target {
+
+// The first attribute of an Op::Kernel node. The others are its settings.
+enum class CpuKernel : uint8_t {
+  // The operands of a Matmul. Settings: whether each is transposed.
+  Matmul,
+  // The operands of a RaggedMatmul; the result is float32. Setting: whether it is transposed.
+  RaggedMatmul,
+  // Float32 images and weights, and then what is there of `before`, `scale`, `after` and
+  // `residual`.
+  // Settings: whether each of those is, the bits of `floor`, the groups, and for each axis its
+  // stride, dilation, padding and input dilation.
+  Convolve,
+  // Query, key, value, scale, key count, and perhaps a float32 bias. The result is a float32
+  // [batch, length, heads, depth]. Settings: whether each of the first three is laid out like that
+  // too, and whether it is causal.
+  Attend,
+  // The operands of a DynamicUpdate. The result shares the buffer of the first.
+  UpdateInPlace,
+  // A value, and the previous collective's result. Settings: dtype, kind, combiner and group.
+  Collective,
+};
+inline constexpr std::array<std::string_view, 6> kCpuKernelNames = {
+    "torch_tpu_matmul", "torch_tpu_ragged_matmul",   "torch_tpu_convolve",
+    "torch_tpu_attend", "torch_tpu_update_in_place", "torch_tpu_collective"};
+
+ir::Value call_kernel(CpuKernel kernel, ir::DType dtype, const ir::Dims& shape, ir::Values operands,
+                      ir::Dims settings = {});
+
+ir::Graph use_cpu_kernels(const ir::Graph& graph);
+
+}  // namespace tpu::target
