@@ -113,6 +113,22 @@ def test_convolutions_and_their_gradients(unverified):
     compare(program, *(whole(*shape, dtype=torch.float32) for shape in shapes), **EXACT)
 
 
+@pytest.mark.parametrize("poisoned", [False, True])
+def test_winograds_convolution_rounds_little_and_keeps_infinity_local(poisoned, unverified):
+    cases = [((3, 70, 13, 18), 50, 1), ((2, 32, 8, 8), 32, 1), ((2, 130, 40, 300), 33, (0, 3))]
+    for shape, outputs, padding in cases:
+        x, weight = torch.randn(shape), torch.randn(outputs, shape[1], 3, 3) / (9 * shape[1]) ** 0.5
+        x[1, 5, 4, 6] = torch.inf if poisoned else 1
+
+        def program(device, x, weight, bias, padding=padding):
+            wide = torch.float64 if device == "cpu" else torch.float32
+            return (
+                F.conv2d(x.to(wide), weight.to(wide), bias.to(wide), padding=padding).relu().float()
+            )
+
+        compare(program, x, weight, torch.randn(outputs), rtol=0, atol=2e-5)
+
+
 def test_what_follows_a_convolution_keeps_its_meaning(unverified):
     def program(device, x, weight, c, other):
         endings = [
@@ -156,4 +172,6 @@ def test_attention_of_many_queries(dtype, unverified):
 def test_lesser_instruction_sets(capability):
     script = "import pytest, sys; sys.exit(pytest.main(sys.argv[1:]))"
     chosen = "not lesser and not plain and not updates"
-    run_python(script, __file__, "-k", chosen, ATEN_CPU_CAPABILITY=capability, TORCH_TPU_VERIFY="off")
+    run_python(
+        script, __file__, "-k", chosen, ATEN_CPU_CAPABILITY=capability, TORCH_TPU_VERIFY="off"
+    )

@@ -8,7 +8,7 @@ namespace tpu::cpu_kernels {
 namespace {
 
 constexpr int64_t kLineFloats = 16;
-constexpr std::size_t kMostKeptLines = (4 << 20) / 64;
+constexpr std::size_t kMostKeptLines = (8 << 20) / 64;
 
 struct alignas(64) Line {
   std::array<float, kLineFloats> floats;

@@ -8,6 +8,7 @@
 #include "device/registration.h"
 #include "device/view.h"
 #include "runtime/backend.h"
+#include "runtime/block_cache.h"
 #include "runtime/execute.h"
 #include "runtime/host.h"
 #include "runtime/metrics.h"
@@ -67,8 +68,10 @@ class Allocator final : public c10::DeviceAllocator {
   }
 
   bool initialized() override { return true; }
-  // PJRT frees a buffer once its last use has run, so there is no cache and nothing to track.
-  void emptyCache(c10::MempoolId_t /*pool*/) override {}
+  void emptyCache(c10::MempoolId_t /*pool*/) override {
+    if (!runtime::in_bad_fork()) runtime::release_cached_blocks();
+  }
+  // PJRT frees a buffer once its last use has run, so there is nothing to track.
   void recordStream(const c10::DataPtr& /*pointer*/, c10::Stream /*stream*/) override {}
 
   c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex device) override {

@@ -1,47 +1,11 @@
 #include "ir/node.h"
 
+#include "ir/node_memory.h"
+
 namespace tpu::ir {
 namespace {
 
 thread_local const char* origin = "";
-
-// A model step builds thousands of nodes and frees them all at once, which leaves malloc slow for
-// the whole process. So each thread keeps the memory of those that it freed.
-class SpareNodes {
- public:
-  static void* take() {
-    List& list = list_;
-    if (list.first == nullptr) return ::operator new(sizeof(Node));
-    ++list.room;
-    void* block = std::exchange(list.first, list.first->next);
-    __builtin_prefetch(list.first);
-    return block;
-  }
-
-  static void give(void* block) {
-    List& list = list_;
-    if (list.room == kMostSpare) thread_local const SpareNodes release_when_the_thread_ends;
-    if (list.room == 0) return ::operator delete(block);
-    --list.room;
-    list.first = new (block) Link{list.first};
-  }
-
-  ~SpareNodes() {
-    while (list_.first != nullptr) ::operator delete(take());
-    list_.room = 0;
-  }
-
- private:
-  static constexpr int kMostSpare = 1 << 15;
-  struct Link {
-    Link* next;
-  };
-  struct List {
-    Link* first;
-    int room;
-  };
-  static inline thread_local constinit List list_{nullptr, kMostSpare};
-};
 
 }  // namespace
 
@@ -84,20 +48,23 @@ void Value::destroy(const Node* node) noexcept {
         dead.push_back(released);
       }
     }
+    const bool lasting = next->op == Op::Data;
     std::destroy_at(next);
-    SpareNodes::give(next);
+    lasting ? ::operator delete(next) : give_node_memory(next);
   }
 }
 
 Value make(Op op, DType dtype, Dims shape, Values operands, Dims attributes,
            std::unique_ptr<Resource> resource) {
-  return Value(new (SpareNodes::take()) Node{.op = op,
-                                             .dtype = dtype,
-                                             .shape = std::move(shape),
-                                             .operands = std::move(operands),
-                                             .attributes = std::move(attributes),
-                                             .resource = std::move(resource),
-                                             .origin = origin});
+  // Buffers outlive their step.
+  void* memory = op == Op::Data ? ::operator new(sizeof(Node)) : take_node_memory();
+  return Value(new (memory) Node{.op = op,
+                                 .dtype = dtype,
+                                 .shape = std::move(shape),
+                                 .operands = std::move(operands),
+                                 .attributes = std::move(attributes),
+                                 .resource = std::move(resource),
+                                 .origin = origin});
 }
 
 OriginScope::OriginScope(const char* name) : previous_(std::exchange(origin, name)) {}

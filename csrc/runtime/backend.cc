@@ -6,6 +6,7 @@
 #include <mutex>
 
 #include "pjrt/compile_options.h"
+#include "runtime/block_cache.h"
 #include "runtime/host.h"
 #include "runtime/settings.h"
 #include "runtime/verify.h"
@@ -78,7 +79,10 @@ pjrt::Client connect(const std::string& platform) {
   setenv("TF_CPP_MIN_LOG_LEVEL", "1", /*replace=*/0);
   const auto& plugin = pjrt::Plugin::load(is_path(platform) ? platform : plugin_path(platform));
   pjrt::Options options;
-  if (platform == "cpu") options.emplace_back("cpu_device_count", int64_t{settings::cpu_devices()});
+  if (platform == "cpu") {
+    cache_large_blocks_of(plugin.path());
+    options.emplace_back("cpu_device_count", int64_t{settings::cpu_devices()});
+  }
   // By default the plugin takes most of the GPU's memory, which PyTorch's CUDA backend may need.
   if (platform == "cuda") options.emplace_back("preallocate", false);
   return {plugin, options};

@@ -4,6 +4,8 @@
 #include <mutex>
 #include <vector>
 
+#include "support/spin_lock.h"
+
 namespace tpu::runtime {
 
 // Decides when a stream of ops that nobody reads has grown long enough to run.
@@ -22,7 +24,7 @@ class CutPolicy {
  private:
   static constexpr size_t kSoftOps = 8192;
 
-  std::mutex mutex_;
+  SpinLock mutex_;
   std::vector<uint32_t> ops_;
   int64_t uploaded_bytes_ = 0;
   size_t next_search_ = kSoftOps;

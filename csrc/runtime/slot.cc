@@ -12,7 +12,7 @@ struct List {
 };
 
 // Nothing that waits or takes Python's lock may run under this one.
-std::mutex mutex;
+SpinLock mutex;
 std::array<List, kMostDevices> pending;
 uint64_t uses = 0;
 

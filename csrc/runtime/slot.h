@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "ir/node.h"
+#include "support/spin_lock.h"
 
 namespace tpu::runtime {
 
@@ -66,7 +67,7 @@ class PendingSlots {
  private:
   Slot* first() const;
 
-  std::unique_lock<std::mutex> lock_;
+  std::unique_lock<SpinLock> lock_;
   int device_;
 };
 

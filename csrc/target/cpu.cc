@@ -26,12 +26,14 @@ Graph limit_fusion(const Graph& graph) {
   struct Expression {
     InlineVector<const Node*, kMostSources> sources;
     int64_t chain = 0;
+    // Random bits read nothing, but are a hundred operations each.
+    bool costly = false;
   };
 
   const auto uses = count_uses(graph);
   std::unordered_map<const Node*, Expression> expressions;
   return rewrite(graph, [&](const Node& node, const Values& operands) {
-    auto& [sources, chain] = expressions[&node];
+    auto& [sources, chain, costly] = expressions[&node];
     if (!is_fused_freely(node.op)) {
       if (!node.shape.empty() && node.op != Op::Iota) sources = {&node};
       return Value();
@@ -40,16 +42,17 @@ Graph limit_fusion(const Graph& graph) {
       const Expression& inner = expressions[operand.node()];
       chain = std::max(chain, inner.chain + 1);
       if (operand.numel() != product(node.shape)) continue;
+      costly = costly || inner.costly;
       for (const Node* source : inner.sources) {
         if (sources.size() < kMostSources && !sources.contains(source)) sources.push_back(source);
       }
     }
-    // Random bits read nothing, but are a hundred operations each.
-    while (node.op == Op::Threefry && sources.size() < kMostSources) sources.push_back(&node);
-    const bool recomputed = sources.size() == kMostSources && uses.at(&node) > 1;
+    costly = costly || node.op == Op::Threefry;
+    const bool recomputed = (costly || sources.size() == kMostSources) && uses.at(&node) > 1;
     if (!recomputed && (chain < kLongestChain || node.op == Op::Broadcast)) return Value();
     sources = {&node};
     chain = 0;
+    costly = false;
     return barrier(with_operands(node, operands));
   });
 }

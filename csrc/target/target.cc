@@ -52,6 +52,8 @@ pjrt::Options Target::compiler_flags() const {
     // Each part of the code costs time to set up, and the default is 32 for any number of cores.
     flags.emplace_back("xla_cpu_parallel_codegen_split_count",
                        std::clamp<int64_t>(std::thread::hardware_concurrency(), 1, 32));
+    // Where the CPU has such vectors, the kernels use them anyway.
+    flags.emplace_back("xla_cpu_prefer_vector_width", int64_t{512});
     // The fast forms of min and max swallow NaN.
     flags.emplace_back("xla_cpu_enable_fast_min_max", false);
     // The first would drop our barriers before fusion, which is what they are for. The second

@@ -42,5 +42,5 @@ def mem_get_info(device: Device = None) -> tuple[int, int]:
 
 
 def empty_cache() -> None:
-    """Has nothing to release: a buffer is freed as soon as its last use has run."""
+    """Returns to the system the spare memory that the CPU platform keeps for its programs."""
     torch.accelerator.empty_cache()

@@ -17,7 +17,7 @@ int64_t visible_keys(const Attention& a, int64_t position) {
 
 // Turns the first `count` products of a query with the keys into weights, and gives the inverse of
 // their sum. A query that may attend to nothing gets zeros.
-float weigh(const Attention& a, const Query& query, float* scores, int64_t count) {
+[[gnu::flatten]] float weigh(const Attention& a, const Query& query, float* scores, int64_t count) {
   const auto [batches, heads, positions, keys] = a.bias_shape;
   const float* bias = a.bias;
   if (bias != nullptr) {

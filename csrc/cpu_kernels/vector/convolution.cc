@@ -11,6 +11,7 @@ namespace {
 struct Run {
   int32_t offset;
   Lanes lanes;
+  bool more;  // Whether the next run is of the same vector.
 };
 
 // Bit i becomes bit 2i.
@@ -46,20 +47,7 @@ class ConvolutionEnds final : public BlockEnds {
   }
 
   void fill(const Panels& panels, int64_t first_k) const override {
-    const float* group = c_.input + block_.batch * c_.inputs * plane_;
-    const float* channel = group + first_k / taps_ * plane_;
-    for (int64_t k = 0, tap = first_k % taps_; k < panels.depth; ++k) {
-      const int32_t* first = &first_run_[tap * vectors_];
-      for (int64_t v = 0; v < vectors_; ++v) {
-        Ints x{};
-        for (int32_t i = first[v]; i < first[v + 1]; ++i)
-          x |= reinterpret_cast<Ints>(read(channel + runs_[i].offset, runs_[i].lanes));
-        store(panels.at(k, v * kLanes), reinterpret_cast<Floats>(x));
-      }
-      if (++tap < taps_) continue;
-      tap = 0;
-      channel += plane_;
-    }
+    spacing_ == 1 ? fill_spaced<1>(panels, first_k) : fill_spaced<2>(panels, first_k);
   }
 
   void prepare(int64_t row, int64_t rows, int64_t column) const override {
@@ -70,26 +58,16 @@ class ConvolutionEnds final : public BlockEnds {
     }
   }
 
-  void finish(int64_t row, const float* sums) const override {
+  [[gnu::flatten]] void finish(int64_t row, const float* sums) const override {
     const int64_t channel = channel_of(row), image = c_.groups * c_.outputs * pixels_;
-    const auto of_channel = [&](const float* all, float neutral) {
-      return all == nullptr ? neutral : all[channel];
-    };
-    const float before = of_channel(c_.before, 0), scale = of_channel(c_.scale, 1);
-    const float after = of_channel(c_.after, -0.F), floor = c_.floor;
+    const Epilogue epilogue(c_, channel);
     int64_t offset = panel_offsets_[0] + channel * pixels_, room = pixels_ - first_pixel_;
     for (int64_t left = block_.columns; left > 0;) {
       const int64_t count = std::min(left, room);
-      float* result = c_.result + offset;
-      const float* residual = c_.residual == nullptr ? nullptr : c_.residual + offset;
-      const auto write = [&](int64_t i, auto... lanes) {
-        Floats y = (load(sums + i, lanes...) + before) * scale + after;
-        if (residual != nullptr) y += load(residual + i, lanes...);
-        store(result + i, y < floor ? splat(floor) : y, lanes...);
-      };
       int64_t i = 0;
-      for (; i + kLanes <= count; i += kLanes) write(i);
-      if (i < count) write(i, first_lanes(count - i));
+      for (; i + kLanes <= count; i += kLanes) epilogue.write(offset + i, load(sums + i));
+      const Lanes rest = first_lanes(count - i);
+      if (rest != 0) epilogue.write(offset + i, load(sums + i, rest), rest);
       sums += count;
       left -= count;
       offset += count + image - pixels_;
@@ -108,10 +86,33 @@ class ConvolutionEnds final : public BlockEnds {
     return column / pixels_ * c_.groups * c_.outputs * pixels_ + column % pixels_;
   }
 
-  Floats read(const float* source, Lanes lanes) const {
-    __builtin_prefetch(source + 2 * plane_);
-    if (spacing_ == 1) return load(source, lanes);
-    return evens(load(source, lanes & first_lanes(kLanes)), load(source + kLanes, lanes >> kLanes));
+  template <int kSpacing>
+  [[gnu::flatten]] void fill_spaced(const Panels panels, int64_t first_k) const {
+    const int64_t plane = plane_, vectors = vectors_;
+    const float* channel = c_.input + (block_.batch * c_.inputs + first_k / taps_) * plane;
+    const auto read = [&](const Run& run) {
+      const float* source = channel + run.offset;
+      unroll<kSpacing>([&](int i) { __builtin_prefetch(source + 3 * plane + i * kLanes); });
+      if (kSpacing == 1) return reinterpret_cast<Ints>(load(source, run.lanes));
+      return reinterpret_cast<Ints>(evens(load(source, run.lanes & first_lanes(kLanes)),
+                                          load(source + kLanes, run.lanes >> kLanes)));
+    };
+    const Run* run = &runs_[first_runs_[first_k % taps_]];
+    const Run* const end = runs_.data() + runs_.size();
+    for (int64_t k = 0; k < panels.depth; ++k) {
+      float* panel = panels.at(k, 0);
+      for (int64_t v = 0; v < vectors; v += kPanelVectors, panel += panels.depth * kPanelColumns) {
+        unroll<kPanelVectors>([&](int i) {
+          if (v + i >= vectors) return;
+          Ints x = read(*run);
+          while (run++->more) x |= read(*run);
+          store(panel + i * kLanes, reinterpret_cast<Floats>(x));
+        });
+      }
+      if (run < end) continue;
+      run = runs_.data();
+      channel += plane;
+    }
   }
 
   // They are the same for every channel.
@@ -131,19 +132,20 @@ class ConvolutionEnds final : public BlockEnds {
       if (y == c_.height.output) y = 0, ++image;
     }
     for (int64_t tap = 0; tap < taps_; ++tap) {
+      first_runs_.push_back(runs_.size());
       for (int64_t v = 0; v < vectors_; ++v) {
         const Ints row = source_index(c_.height, columns[v].y, tap / c_.width.taps);
         const Ints place = source_index(c_.width, columns[v].x, tap % c_.width.taps);
         const Ints offsets = columns[v].image + row * static_cast<int32_t>(c_.width.input) + place -
                              lane_numbers() * spacing_;
         Lanes left = lanes_where((row | place) >= 0) & first_lanes(block_.columns - v * kLanes);
+        if (left == 0) runs_.emplace_back();
         while (left != 0) {
           const int32_t offset = offsets[std::countr_zero(left)];
           const Lanes lanes = left & lanes_where(offsets == offset);
-          runs_.push_back({offset, spacing_ == 1 ? lanes : spread(lanes)});
           left &= ~lanes;
+          runs_.push_back({offset, spacing_ == 1 ? lanes : spread(lanes), left != 0});
         }
-        first_run_.push_back(static_cast<int32_t>(runs_.size()));
       }
     }
   }
@@ -154,13 +156,14 @@ class ConvolutionEnds final : public BlockEnds {
   int32_t spacing_;
   int64_t first_pixel_ = block_.first_column % pixels_;
   std::vector<Run> runs_;
-  std::vector<int32_t> first_run_{0};  // For each tap and vector.
+  std::vector<size_t> first_runs_;  // Of each tap.
   std::vector<int64_t> panel_offsets_;
 };
 
 }  // namespace
 
 void convolve(const Convolution& c) {
+  if (convolve_by_winograd(c)) return;
   const int64_t depth = c.inputs * c.height.taps * c.width.taps;
   const int64_t columns = c.batch * c.height.output * c.width.output;
   Block::for_each(c.groups, c.outputs, depth, columns, [&](const Block& block) {

@@ -11,7 +11,8 @@ constexpr int kTileRows = kLanes / 4, kTileColumns = 4;
 
 // Dot products of kRows rows with kTileColumns columns of a transposed matrix.
 template <int kRows, bool kPairs, class Element>
-void dot_tile(const Product& p, const Element* matrix, int64_t row, int64_t column) {
+[[gnu::flatten]] void dot_tile(const Product& p, const Element* matrix, int64_t row,
+                               int64_t column) {
   const int64_t columns = std::min<int64_t>(kTileColumns, p.columns - column);
   const float* x = static_cast<const float*>(p.a.data) + row * p.a.stride;
   std::array<const Element*, kTileColumns> weights;
@@ -19,7 +20,7 @@ void dot_tile(const Product& p, const Element* matrix, int64_t row, int64_t colu
     weights[c] = matrix + (column + std::min<int64_t>(c, columns - 1)) * p.b.stride;
   });
   std::array<Floats, size_t{kRows} * kTileColumns> sums{};
-  const auto add = [&](int64_t k, auto... lanes) __attribute__((always_inline)) {
+  const auto add = [&](int64_t k, auto... lanes) {
     std::array<Floats, kTileColumns> right;
     unroll<kTileColumns>([&](int c) { right[c] = load(weights[c] + k, lanes...); });
     unroll<kRows>([&](int r) {
@@ -67,7 +68,8 @@ void dot_columns(const Product& p, const Element* matrix, int64_t first, int64_t
 
 // Adds kDepth rows of the matrix, scaled, to the result.
 template <int kDepth, class Element>
-void add_rows(const Product& p, const Element* matrix, int64_t k, int64_t first, int64_t last) {
+[[gnu::flatten]] void add_rows(const Product& p, const Element* matrix, int64_t k, int64_t first,
+                               int64_t last) {
   const int64_t stride = p.b.stride;
   const Element* weights = matrix + k * stride;
   for (int64_t row = 0; row < p.rows; ++row) {

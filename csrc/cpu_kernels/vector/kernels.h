@@ -13,6 +13,34 @@ void attend(const Attention& attention);
 // two bfloat16 of their depth in place of each float.
 void multiply_few_rows(Product product, bool pairs);
 
+// False if it would be no faster, or if a sum is not finite: the transforms would spread that to
+// the neighbours. The result is then still to be computed.
+bool convolve_by_winograd(const Convolution& convolution);
+
+// What follows the sums of one channel of a convolution.
+class Epilogue {
+ public:
+  Epilogue(const Convolution& c, int64_t channel)
+      : result_(c.result),
+        residual_(c.residual),
+        before_(c.before == nullptr ? 0 : c.before[channel]),
+        scale_(c.scale == nullptr ? 1 : c.scale[channel]),
+        after_(c.after == nullptr ? -0.F : c.after[channel]),
+        floor_(c.floor) {}
+
+  // To all lanes, or to those given.
+  void write(int64_t offset, Floats sums, auto... lanes) const {
+    Floats y = (sums + before_) * scale_ + after_;
+    if (residual_ != nullptr) y += load(residual_ + offset, lanes...);
+    store(result_ + offset, y < floor_ ? splat(floor_) : y, lanes...);
+  }
+
+ private:
+  float* result_;
+  const float* residual_;
+  float before_, scale_, after_, floor_;
+};
+
 // Calls visit with the matrix's data as a pointer to its elements.
 template <class Visit>
 void with_elements(const Matrix& matrix, const Visit& visit) {

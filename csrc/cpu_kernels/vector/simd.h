@@ -33,12 +33,12 @@ using Lanes = uint32_t;
 constexpr int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
 constexpr int64_t round_up(int64_t a, int64_t b) { return divide_up(a, b) * b; }
 
-// Calls body(0) to body(kCount - 1) with constants, so that arrays of vectors stay in registers.
+// Calls body(0) to body(kCount - 1). In a function that is flattened, the indices become constants,
+// and so arrays of vectors stay in registers.
 template <int kCount, class Body>
-[[gnu::always_inline, gnu::flatten]] inline void unroll(const Body& body) {
-  [&]<int... kIndices>(std::integer_sequence<int, kIndices...>) {
-    (body(kIndices), ...);
-  }(std::make_integer_sequence<int, kCount>());
+[[gnu::always_inline]] inline void unroll(const Body& body) {
+#pragma GCC unroll 16
+  for (int i = 0; i < kCount; ++i) body(i);
 }
 
 // Lane i is lane kSource(i) of `a` followed by `b`.

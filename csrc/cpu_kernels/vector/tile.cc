@@ -1,5 +1,7 @@
 #include "cpu_kernels/vector/tile.h"
 
+#include <unistd.h>
+
 #include "cpu_kernels/parallel.h"
 #include "cpu_kernels/scratch.h"
 
@@ -11,7 +13,7 @@ constexpr int64_t kBlockDepth = 384, kBlockColumns = (kLanes == 16 ? 7 : 8) * kP
 constexpr int64_t kBlockRows = 1024;
 
 template <class Element>
-void fill_from_rows(const Panels& panels, const Element* source, int64_t stride) {
+[[gnu::flatten]] void fill_from_rows(const Panels& panels, const Element* source, int64_t stride) {
   for (int64_t k = 0; k < panels.depth; ++k, source += stride) {
     float* panel = panels.at(k, 0);
     for (int64_t first = 0; first < panels.columns; first += kPanelColumns) {
@@ -26,7 +28,8 @@ void fill_from_rows(const Panels& panels, const Element* source, int64_t stride)
 }
 
 template <class Element>
-void fill_from_columns(const Panels& panels, const Element* source, int64_t stride) {
+[[gnu::flatten]] void fill_from_columns(const Panels& panels, const Element* source,
+                                        int64_t stride) {
   for (int64_t column = 0; column < panels.columns; column += kLanes) {
     const int64_t count = panels.columns - column;
     for (int64_t k = 0; k < panels.depth; k += kLanes) {
@@ -47,7 +50,8 @@ void fill_from_columns(const Panels& panels, const Element* source, int64_t stri
 }
 
 template <int kVectors, bool kPairs>
-void tile(const Strip& strip, const float* panel, int64_t depth, const Sums& sums) {
+[[gnu::flatten]] void tile(const Strip& strip, const float* panel, int64_t depth,
+                           const Sums& sums) {
   std::array<const float*, kStripRows> rows;
   std::array<std::array<Floats, kVectors>, kStripRows> totals;
   unroll<kStripRows>([&](int r) {
@@ -79,9 +83,12 @@ void tile(const Strip& strip, const float* panel, int64_t depth, const Sums& sum
   });
 }
 
-// The size of each of `parts` nearly equal parts of `total`, as a multiple of `unit`.
-int64_t share(int64_t total, int64_t parts, int64_t unit) {
-  return round_up(divide_up(total, parts), unit);
+// The start and size of one of `parts` nearly equal parts of `total`, cut at multiples of `unit`.
+std::pair<int64_t, int64_t> part_of(int64_t total, int64_t unit, int64_t parts, int64_t index) {
+  const auto start = [&](int64_t i) {
+    return std::min(divide_up(divide_up(total, unit) * i, parts) * unit, total);
+  };
+  return {start(index), start(index + 1) - start(index)};
 }
 
 }  // namespace
@@ -94,8 +101,9 @@ void Panels::fill(const Matrix& source) const {
 }
 
 Strip Strip::of(const Matrix& source, int64_t rows, int64_t depth, float* room) {
-  // Rows a whole number of pages apart would share one set of the L1 cache.
-  if (!source.bfloat16 && !source.transposed && source.stride % 1024 != 0)
+  // Rows a whole number of pages apart share one set of the L1 cache.
+  static const bool set_has_room = sysconf(_SC_LEVEL1_DCACHE_ASSOC) > kStripRows + 2;
+  if (!source.bfloat16 && !source.transposed && (set_has_room || source.stride % 1024 != 0))
     return {static_cast<const float*>(source.data), rows, source.stride, 1};
   const int64_t stride = floats(depth) / kStripRows;
   with_elements(source, [&](const auto* elements) {
@@ -132,13 +140,17 @@ void Block::for_each(int64_t batch, int64_t rows, int64_t depth, int64_t columns
   // makes the threads copy less twice.
   while (batch * down * across < 8 * threads && batch * down * across % threads != 0)
     ++(rows / down > columns / across ? down : across);
-  const int64_t height = share(rows, down, kStripRows), width = share(columns, across, kLanes);
-  down = divide_up(rows, height);
-  across = divide_up(columns, width);
+  down = std::min(down, divide_up(rows, kStripRows));
+  across = std::min(across, divide_up(columns, kLanes));
+  // Whole panels are the faster, unless they leave the threads with very unequal shares.
+  const int64_t unit =
+      columns >= 8 * threads * kPanelColumns || columns % (across * kPanelColumns) == 0
+          ? kPanelColumns
+          : kLanes;
   const auto visit_number = [&](int64_t number) {
-    const int64_t row = number % down * height, column = number / down % across * width;
-    visit({number / down / across, row, std::min(height, rows - row), column,
-           std::min(width, columns - column)});
+    const auto [top, height] = part_of(rows, kStripRows, down, number % down);
+    const auto [left, width] = part_of(columns, unit, across, number / down % across);
+    if (width > 0) visit({number / down / across, top, height, left, width});
   };
   parallel_for(batch * down * across, visit_number, /*worth_sharing=*/threads > 1);
 }
@@ -147,7 +159,8 @@ void multiply_block(const Block& block, const Matrix& a, int64_t depth, const Bl
                     bool pairs) {
   // Narrow blocks have room to be deep, which keeps the left matrix streaming.
   const int64_t stride = round_up(block.columns, kPanelColumns);
-  const int64_t step = share(depth, divide_up(depth, kBlockDepth * kBlockColumns / stride), kLanes);
+  const int64_t step =
+      part_of(depth, kLanes, divide_up(depth, kBlockDepth * kBlockColumns / stride), 0).second;
   const Scratch panel_room(Panels::floats(step, block.columns)), strip_room(Strip::floats(step));
   const Scratch sum_room((step < depth ? round_up(block.rows, kStripRows) : kStripRows) * stride);
   for (int64_t k = 0; k < depth; k += step) {
