@@ -5,7 +5,7 @@ usage: worker.py WORKLOAD SYSTEM FILE. The result of the first step is saved to 
 
 import json
 import os
-import resource
+import pathlib
 import sys
 import time
 
@@ -13,6 +13,12 @@ import numpy
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 from workloads import SYSTEMS, WORKLOADS
+
+
+def peak_megabytes() -> int:
+    """`getrusage` would count the peak of the parent process too."""
+    status = pathlib.Path("/proc/self/status").read_text()
+    return int(status.partition("VmHWM:")[2].split()[0]) >> 10
 
 
 def main(name: str, system_name: str, result_file: str) -> None:
@@ -38,8 +44,8 @@ def main(name: str, system_name: str, result_file: str) -> None:
             numpy.save(result_file, (result.float() if result.is_floating_point() else result))
         if system.device == "tpu":
             assert torch.tpu.metrics()["cpu_fallbacks"] == 0
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10
-        print(json.dumps({"seconds": seconds, "units": workload.units, "mb": peak}), file=replies)
+        reply = {"seconds": seconds, "units": workload.units, "mb": peak_megabytes()}
+        print(json.dumps(reply), file=replies)
 
 
 if __name__ == "__main__":

@@ -168,10 +168,27 @@ def test_attention_of_many_queries(dtype, unverified):
     compare(program, *inputs, mask, rtol=None, atol=None)
 
 
+@pytest.mark.parametrize("length", [48, 700])
+def test_sorting_is_stable_for_every_kind_of_key(length, unverified):
+    odd = torch.tensor([0.0, -0.0, torch.nan, -torch.nan, torch.inf, -torch.inf, 1e-30, -3e38])
+    x = torch.cat([odd.expand(3, 8), whole(3, length - 8, dtype=torch.float32) * 1.5], 1)
+    large = torch.randint(-(2**63), 2**63 - 1, (length, 2))
+    keys = [x, x.double(), x.bfloat16(), x > 0, large, large.to(torch.int8), large.to(torch.uint8)]
+
+    def program(device, *keys):
+        return [
+            tuple(key.sort(dim=key.shape.index(length), descending=descending, stable=True))
+            for key in keys
+            for descending in (False, True)
+        ]
+
+    compare(program, *keys, **EXACT, equal_nan=True)
+
+
 @pytest.mark.parametrize("capability", ["avx2", "default"])
 def test_lesser_instruction_sets(capability):
     script = "import pytest, sys; sys.exit(pytest.main(sys.argv[1:]))"
-    chosen = "not lesser and not plain and not updates"
+    chosen = "not (lesser or plain or updates or sorting)"
     run_python(
         script, __file__, "-k", chosen, ATEN_CPU_CAPABILITY=capability, TORCH_TPU_VERIFY="off"
     )

@@ -47,7 +47,8 @@ def test_stablehlo_collectives_match_gloo_and_compile_for_a_tpu():
 
 @pytest.mark.parametrize("devices", [4, pytest.param(8, marks=pytest.mark.slow)])
 def test_stablehlo_collectives_on_more_devices(devices):
-    dtypes = ["bfloat16"] if devices == 4 else ["bool", "float64", "complex64", "uint8"]
+    # Gloo moves no complex numbers to compare with; `beyond_gloo` sums some.
+    dtypes = ["bfloat16"] if devices == 4 else ["bool", "float64", "uint8"]
     assert run(THREADS, *dtypes, devices=devices, verify=devices == 8) == "True\n"
 
 

@@ -9,6 +9,7 @@
 
 #include "cpu_kernels/problems.h"
 #include "cpu_kernels/ragged.h"
+#include "cpu_kernels/sort.h"
 #include "runtime/group.h"
 #include "target/cpu_kernels.h"
 
@@ -126,6 +127,10 @@ void attend(const Call& in) {
   vector_kernels().attend(attention);
 }
 
+void sort(const Call& in) {
+  sort_positions(in[0].as<uint64_t>(), in[0].size(0), in[0].size(1), in.result().as<int32_t>());
+}
+
 void update_in_place(const Call& in) {
   const Buffer whole = in.result(), part = in[1];
   const int64_t element =
@@ -196,6 +201,7 @@ std::map<std::string_view, void*> handlers() {
           entry<ragged_matmul>(RaggedMatmul),
           entry<convolve>(Convolve),
           entry<attend>(Attend),
+          entry<sort>(Sort),
           entry<update_in_place>(UpdateInPlace),
           entry<carry_collective>(Collective)};
 }

@@ -111,7 +111,7 @@ ProgramPtr ProgramCache::compile(const Recipe& recipe, const std::string& reason
   std::string stablehlo = backend.target().to_stablehlo(graph, program->donations);
   const auto lines = std::ranges::count(stablehlo, '\n');
   dump(recipe.key, stablehlo);
-  pjrt::Options flags = backend.target().compiler_flags();
+  pjrt::Options flags = backend.target().compiler_flags(graph);
   flags.insert(flags.end(), recipe.flags.begin(), recipe.flags.end());
   program->executable =
       backend.client().compile(std::move(stablehlo), pjrt::compile_options(flags, recipe.devices));

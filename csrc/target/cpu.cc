@@ -15,6 +15,9 @@ bool is_fused_freely(Op op) {
   return is_elementwise(op) || op == Op::Reshape || op == Op::Broadcast || op == Op::Bitcast;
 }
 
+// Each element takes a hundred operations or a call, which XLA would yet repeat for every reader.
+bool is_costly(Op op) { return op == Op::Threefry || op == Op::Sin || op == Op::Cos; }
+
 }  // namespace
 
 Graph limit_fusion(const Graph& graph) {
@@ -26,7 +29,6 @@ Graph limit_fusion(const Graph& graph) {
   struct Expression {
     InlineVector<const Node*, kMostSources> sources;
     int64_t chain = 0;
-    // Random bits read nothing, but are a hundred operations each.
     bool costly = false;
   };
 
@@ -47,7 +49,7 @@ Graph limit_fusion(const Graph& graph) {
         if (sources.size() < kMostSources && !sources.contains(source)) sources.push_back(source);
       }
     }
-    costly = costly || node.op == Op::Threefry;
+    costly = costly || is_costly(node.op);
     const bool recomputed = (costly || sources.size() == kMostSources) && uses.at(&node) > 1;
     if (!recomputed && (chain < kLongestChain || node.op == Op::Broadcast)) return Value();
     sources = {&node};
@@ -55,6 +57,20 @@ Graph limit_fusion(const Graph& graph) {
     costly = false;
     return barrier(with_operands(node, operands));
   });
+}
+
+bool has_small_loops(const Graph& graph) {
+  constexpr int64_t kSmallLoop = 1 << 15;
+  int64_t excess = 0;
+  for (const Node* node : topological_order(graph)) {
+    if (node->op == Op::Reduce || node->op == Op::Pool) {
+      excess += node->operands[0].numel() - kSmallLoop;
+    } else if (!node->shape.empty() &&
+               (is_elementwise(node->op) || node->op == Op::Transpose || node->op == Op::Gather)) {
+      excess += product(node->shape) - kSmallLoop;
+    }
+  }
+  return excess < 0;
 }
 
 Value separate_update(const Node& node, const Values& operands) {

@@ -10,6 +10,11 @@ namespace tpu::target {
 // very long chains.
 ir::Graph limit_fusion(const ir::Graph& graph);
 
+// XLA:CPU shares even loops of a few thousand elements among its threads. Where most are that
+// small, as in decoding, waking those threads costs more than they save, and they crowd out the
+// kernels'.
+bool has_small_loops(const ir::Graph& graph);
+
 // A rule for ir::rewrite. XLA:CPU fuses the computing of an update into writing it in place, even
 // if it reads the buffer that is being written, and so gives wrong results. Barriers prevent that.
 ir::Value separate_update(const ir::Node& node, const ir::Values& operands);

@@ -60,6 +60,33 @@ Value attention(const Node& node, const Values& operands, bool saves_statistics)
   return transpose(convert(result, node.dtype), by_position);
 }
 
+// Unsigned numbers in the order of ir::sort.
+Value sort_keys(Value x) {
+  if (is(x.dtype(), kFloat)) {
+    x = widen(x);
+    const DType bits = width(x.dtype()) == 8 ? DType::S64 : DType::S32;
+    const Value size = bitcast(abs(x), bits);
+    x = where(isnan(x), highest(bits), where(x < 0, -size, size));
+  }
+  if (!is(x.dtype(), kSigned)) return convert(x, DType::U64);
+  // Counting from the least number leaves the upper bytes of narrower dtypes zero.
+  return bitcast(convert(x, DType::S64) - convert(lowest(x.dtype()), DType::S64), DType::U64);
+}
+
+// XLA calls a function for each comparison.
+Value sorted(const Node& node, const Values& operands) {
+  const int64_t axis = node.attributes[0], last = node.shape.size() - 1,
+                count = product(node.shape);
+  if (count == 0 || index_dtype(count) != DType::S32) return {};
+  const Dims rows{count / node.shape[axis], node.shape[axis]};
+  const Value keys = sort_keys(reshape(move_axis(operands[0], axis, last), rows));
+  const Value order =
+      call_kernel(CpuKernel::Sort, DType::S32, rows, {node.attributes[1] != 0 ? ~keys : keys});
+  const Value wanted = move_axis(operands[node.attributes[2]], axis, last);
+  const Value result = gather(reshape(wanted, rows), {0, 1}, {iota(rows, 0, DType::S32), order});
+  return move_axis(reshape(result, wanted.shape()), last, axis);
+}
+
 // XLA updates a narrow float by widening all of it, which for a cache of keys is most of a step.
 Value narrow_update(const Node& node, const Values& operands) {
   const bool small_part = 2 * operands[1].numel() <= operands[0].numel();
@@ -91,6 +118,7 @@ Graph use_cpu_kernels(const Graph& graph) {
   return rewrite(use_convolution_kernel(graph), [&](const Node& node, const Values& operands) {
     if (node.op == Op::Matmul) return matrix_product(node, operands);
     if (node.op == Op::Attention) return attention(node, operands, saves_statistics);
+    if (node.op == Op::Sort) return sorted(node, operands);
     if (node.op == Op::RaggedMatmul) return ragged_product(node, operands);
     // Between the devices of one process, XLA's own collectives work.
     if (node.op == Op::Collective && Collective::of(node).group != 0)

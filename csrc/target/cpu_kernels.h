@@ -20,14 +20,16 @@ enum class CpuKernel : uint8_t {
   // [batch, length, heads, depth]. Settings: whether each of the first three is laid out like that
   // too, and whether it is causal.
   Attend,
+  // Unsigned 64-bit keys of rank 2. The result holds the positions that sort each row.
+  Sort,
   // The operands of a DynamicUpdate. The result shares the buffer of the first.
   UpdateInPlace,
   // A value, and the previous collective's result. Settings: dtype, kind, combiner and group.
   Collective,
 };
-inline constexpr std::array<std::string_view, 6> kCpuKernelNames = {
-    "torch_tpu_matmul", "torch_tpu_ragged_matmul",   "torch_tpu_convolve",
-    "torch_tpu_attend", "torch_tpu_update_in_place", "torch_tpu_collective"};
+inline constexpr std::array<std::string_view, 7> kCpuKernelNames = {
+    "torch_tpu_matmul", "torch_tpu_ragged_matmul",   "torch_tpu_convolve",  "torch_tpu_attend",
+    "torch_tpu_sort",   "torch_tpu_update_in_place", "torch_tpu_collective"};
 
 ir::Value call_kernel(CpuKernel kernel, ir::DType dtype, const ir::Dims& shape, ir::Values operands,
                       ir::Dims settings = {});

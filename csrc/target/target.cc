@@ -45,7 +45,7 @@ std::string Target::to_stablehlo(const Graph& graph, const std::vector<int64_t>&
   return print_stablehlo(lowered, donations, foreign_functions(lowered, platform == Platform::Tpu));
 }
 
-pjrt::Options Target::compiler_flags() const {
+pjrt::Options Target::compiler_flags(const Graph& graph) const {
   // Excess precision would let fusion skip roundings that PyTorch makes.
   pjrt::Options flags{{"xla_allow_excess_precision", false}};
   if (platform == Platform::Cpu) {
@@ -58,8 +58,9 @@ pjrt::Options Target::compiler_flags() const {
     flags.emplace_back("xla_cpu_enable_fast_min_max", false);
     // The first would drop our barriers before fusion, which is what they are for. The second
     // hands small loops to an emitter that cannot handle them.
-    flags.emplace_back("xla_disable_hlo_passes",
-                       std::string("cse_barrier_expander,small-while-loop-hoisting"));
+    std::string disabled = "cse_barrier_expander,small-while-loop-hoisting";
+    if (cpu_kernels && has_small_loops(graph)) disabled += ",cpu-parallel-task-assigner";
+    flags.emplace_back("xla_disable_hlo_passes", disabled);
   }
   return flags;
 }

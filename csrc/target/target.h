@@ -17,7 +17,8 @@ struct Target {
 
   // `donations` is as ir::pair_donations gives it.
   std::string to_stablehlo(const ir::Graph& graph, const std::vector<int64_t>& donations) const;
-  pjrt::Options compiler_flags() const;
+  // Without a graph, those that all programs get.
+  pjrt::Options compiler_flags(const ir::Graph& graph = {}) const;
 };
 
 }  // namespace tpu::target

@@ -159,7 +159,9 @@ def trainer_trains_one_model(rank, size):
     model, tokens = tiny_models.llama(), tiny_models.tokens(4, 8)
     reference = tiny_models.llama()
     reference.load_state_dict(model.state_dict())
-    optimizer = torch.optim.SGD(reference.parameters(), lr=0.1)
+    # At 0.1 a step is six times the embeddings, and the CPU itself ends 1.4e-5 from float64.
+    rate = 0.02
+    optimizer = torch.optim.SGD(reference.parameters(), lr=rate)
     for _ in range(2):
         reference(tokens, labels=tokens).loss.backward()
         optimizer.step()
@@ -170,7 +172,7 @@ def trainer_trains_one_model(rank, size):
         per_device_train_batch_size=4 // size,
         max_steps=2,
         optim="sgd",
-        learning_rate=0.1,
+        learning_rate=rate,
         lr_scheduler_type="constant",
         max_grad_norm=0,
         disable_tqdm=True,
