@@ -61,7 +61,7 @@ file(GLOB TORCH_SOURCES CONFIGURE_DEPENDS csrc/device/*.cc csrc/ops/*.cc csrc/di
   csrc/python/*.cc)
 python_add_library(_C MODULE WITH_SOABI ${TORCH_SOURCES})
 set_target_properties(_C PROPERTIES CXX_VISIBILITY_PRESET hidden)
-target_include_directories(_C SYSTEM PRIVATE "${TORCH}/include")
+target_include_directories(_C SYSTEM PRIVATE "${TORCH}/include" "${TORCH}/include/kineto")
 target_precompile_headers(_C PRIVATE <ATen/core/Tensor.h> <ATen/core/ivalue.h> <ATen/TensorIterator.h>)
 target_link_directories(_C PRIVATE "${TORCH}/lib")
 target_link_libraries(_C PRIVATE ${KERNELS} torch_tpu_core c10 torch_cpu torch_python)

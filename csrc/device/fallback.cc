@@ -11,6 +11,7 @@
 #include "device/registration.h"
 #include "runtime/capture.h"
 #include "runtime/metrics.h"
+#include "runtime/rehearsal.h"
 #include "runtime/settings.h"
 
 namespace tpu::device {
@@ -18,6 +19,11 @@ namespace {
 
 void announce(const c10::OperatorHandle& op) {
   const std::string name = c10::toString(op.operator_name());
+  if (runtime::Rehearsal* rehearsal = runtime::Rehearsal::current()) {
+    const std::scoped_lock lock(runtime::launch_mutex());
+    rehearsal->log.fallbacks.insert(name);
+    return;
+  }
   TORCH_CHECK_NOT_IMPLEMENTED(!translate_errors(runtime::settings::fallback_is_error), name,
                               " has no kernel for device \"tpu\", and TORCH_TPU_FALLBACK=error "
                               "forbids running it on the CPU. Set it to warn to allow that");

@@ -16,6 +16,7 @@ void register_backend() {
   register_guard();
   register_allocators();
   register_hooks();
+  register_profiler();
 
   torch::Library& aten = library("aten", c10::DispatchKey::PrivateUse1);
   register_tensor_ops(aten);

@@ -12,6 +12,7 @@ void register_backend();
 void register_guard();
 void register_allocators();
 void register_hooks();
+void register_profiler();
 void register_tensor_ops(torch::Library& aten);
 void register_copy_ops(torch::Library& aten);
 void register_lowerings(torch::Library& aten);

@@ -8,6 +8,7 @@
 #include "device/convert.h"
 #include "device/guard.h"
 #include "runtime/backend.h"
+#include "runtime/rehearsal.h"
 
 namespace tpu::distributed {
 namespace {
@@ -54,7 +55,10 @@ c10d::ReduceOp to_reduce_op(ir::Op combiner) {
 std::shared_ptr<GlooGroup> GlooGroup::join(const std::string& name, const Numbers& ranks,
                                            c10::intrusive_ptr<c10d::Store> store,
                                            c10::intrusive_ptr<c10d::Backend> gloo) {
-  const auto processes = tell_all(*store, *gloo, "process", process_name());
+  // In a rehearsal there is nobody to answer.
+  const auto processes = runtime::Rehearsal::current() != nullptr
+                             ? std::vector<std::string>()
+                             : tell_all(*store, *gloo, "process", process_name());
   const bool is_local =
       processes.size() > 1 && std::ranges::count(processes, processes[0]) == std::ssize(processes);
   if (ranks.empty() && !is_local && processes.size() > 1) {

@@ -39,6 +39,18 @@ std::unordered_map<const Node*, int> count_uses(const Graph& graph) {
   return uses;
 }
 
+Nesting nesting_of(const Graph& graph) {
+  Nesting nesting;
+  for (const Node* node : topological_order(graph)) {
+    uint64_t bits = 0;
+    for (const Value& operand : node->operands) bits |= nesting[operand.node()];
+    if (node->op == Op::Carried) bits = uint64_t{1} << node->attributes[0];
+    if (node->op == Op::Loop) bits &= ~(uint64_t{1} << node->attributes[0]);
+    nesting[node] = bits;
+  }
+  return nesting;
+}
+
 Value with_operands(const Node& node, Values operands) {
   if (operands.empty()) return Value(&node);
   return make(node.op, node.dtype, node.shape, std::move(operands), node.attributes);

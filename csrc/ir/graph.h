@@ -21,6 +21,10 @@ std::vector<const Node*> topological_order(const Graph& graph,
 // How often each node is an operand or a result.
 std::unordered_map<const Node*, int> count_uses(const Graph& graph);
 
+// For each node, one bit for the depth of each loop whose state it depends on.
+using Nesting = std::unordered_map<const Node*, uint64_t>;
+Nesting nesting_of(const Graph& graph);
+
 // `node` with other operands of the same types.
 Value with_operands(const Node& node, Values operands);
 

@@ -26,15 +26,6 @@ PJRT_TopologyDescription* create_topology(const Plugin& plugin, std::string_view
       .topology;
 }
 
-int64_t temporary_bytes_of(const Plugin& plugin, PJRT_Executable* executable) {
-  try {
-    return PJRT_CALL(plugin, Executable_GetCompiledMemoryStats, .executable = executable)
-        .temp_size_in_bytes;
-  } catch (const Error&) {
-    return 0;
-  }
-}
-
 }  // namespace
 
 bool Event::ready() const { return PJRT_CALL(plugin(), Event_IsReady, .event = get()).is_ready; }
@@ -68,6 +59,10 @@ Event Buffer::to_host(std::span<std::byte> destination, int64_t rank) const {
   return {plugin(), PJRT_CALL(plugin(), Buffer_ToHostBuffer, .src = get(), .host_layout = &layout,
                               .dst = destination.data(), .dst_size = destination.size())
                         .event};
+}
+
+Event Buffer::ready() const {
+  return {plugin(), PJRT_CALL(plugin(), Buffer_ReadyEvent, .buffer = get()).event};
 }
 
 Buffer Buffer::to_device(PJRT_Device* device) const {
@@ -112,7 +107,12 @@ std::string Executable::serialize() const {
 }
 
 int64_t Executable::temporary_bytes() const {
-  return temporary_bytes_of(plugin(), unloaded().get());
+  try {
+    return PJRT_CALL(plugin(), Executable_GetCompiledMemoryStats, .executable = unloaded().get())
+        .temp_size_in_bytes;
+  } catch (const Error&) {
+    return 0;
+  }
 }
 
 Client::Client(const Plugin& plugin, const Options& options) : plugin_(plugin) {
@@ -185,13 +185,24 @@ Executable Client::deserialize(std::string_view serialized) const {
 Topology::Topology(const Plugin& plugin, std::string_view name, const Options& options)
     : Handle(plugin, create_topology(plugin, name, options)) {}
 
-int64_t Topology::compile(std::string stablehlo, const std::string& options) const {
+Statistics Topology::compile(std::string stablehlo, const std::string& options) const {
   const PJRT_Program program = mlir_program(stablehlo);
   const Handle<PJRT_Executable> compiled(
       plugin(), PJRT_CALL(plugin(), Compile, .topology = get(), .program = &program,
                           .compile_options = options.data(), .compile_options_size = options.size())
                     .executable);
-  return temporary_bytes_of(plugin(), compiled.get());
+  const auto memory =
+      PJRT_CALL(plugin(), Executable_GetCompiledMemoryStats, .executable = compiled.get());
+  Statistics statistics{memory.argument_size_in_bytes, memory.output_size_in_bytes,
+                        memory.alias_size_in_bytes, memory.temp_size_in_bytes,
+                        memory.generated_code_size_in_bytes};
+  const auto costs = PJRT_CALL(plugin(), Executable_GetCostAnalysis, .executable = compiled.get());
+  for (const PJRT_NamedValue& cost : std::span(costs.properties, costs.num_properties)) {
+    const std::string_view name(cost.name, cost.name_size);
+    if (name == "flops") statistics.flops = std::max(cost.float_value, 0.F);
+    if (name == "bytes accessed") statistics.accessed_bytes = std::max(cost.float_value, 0.F);
+  }
+  return statistics;
 }
 
 }  // namespace tpu::pjrt

@@ -23,6 +23,7 @@ class Buffer : public Handle<PJRT_Buffer> {
   using Handle::Handle;
   // Starts a row-major copy into `destination`, which must outlive the event.
   Event to_host(std::span<std::byte> destination, int64_t rank) const;
+  Event ready() const;
   Buffer to_device(PJRT_Device* device) const;
 };
 
@@ -72,12 +73,19 @@ class Client {
   std::vector<PJRT_Device*> devices_;
 };
 
+// What the compiler says of one execution of a program. Sizes include the padding of layouts.
+struct Statistics {
+  int64_t argument_bytes, result_bytes, aliased_bytes, temporary_bytes, code_bytes;
+  // These count the body of a loop once, and of a Pallas kernel only what it declares.
+  double flops, accessed_bytes;
+};
+
 // Devices that need not be present: enough to compile for, not to run on.
 class Topology : public Handle<PJRT_TopologyDescription> {
  public:
   Topology(const Plugin& plugin, std::string_view name, const Options& options);
-  // Gives the scratch memory of one execution. Throws if the compiler refuses the program.
-  int64_t compile(std::string stablehlo, const std::string& options) const;
+  // Throws if the compiler refuses the program.
+  Statistics compile(std::string stablehlo, const std::string& options) const;
 };
 
 }  // namespace tpu::pjrt

@@ -104,23 +104,26 @@ void Plugin::discard(PJRT_Error* error) const {
   api_->PJRT_Error_Destroy(&args);
 }
 
-bool Plugin::register_host_handler(std::string_view name, void* handler) const {
+const PJRT_Extension_Base* Plugin::find_extension(PJRT_Extension_Type type, size_t size) const {
   for (auto* extension = api_->extension_start; extension != nullptr; extension = extension->next) {
-    if (extension->type != PJRT_Extension_Type_FFI) continue;
-    if (extension->struct_size < sizeof(FfiExtension)) return false;
-    constexpr std::string_view kPlatform = "Host";
-    RegisterHandlerArgs args{
-        .struct_size = offsetof(RegisterHandlerArgs, traits) + sizeof(uint32_t),
-        .target_name = name.data(),
-        .target_name_size = name.size(),
-        .handler = handler,
-        .platform_name = kPlatform.data(),
-        .platform_name_size = kPlatform.size()};
-    check("PJRT_FFI_Register_Handler",
-          reinterpret_cast<FfiExtension*>(extension)->register_handler(&args));
-    return true;
+    if (extension->type == type && extension->struct_size >= size) return extension;
   }
-  return false;
+  return nullptr;
+}
+
+bool Plugin::register_host_handler(std::string_view name, void* handler) const {
+  const auto* ffi = reinterpret_cast<const FfiExtension*>(
+      find_extension(PJRT_Extension_Type_FFI, sizeof(FfiExtension)));
+  if (ffi == nullptr) return false;
+  constexpr std::string_view kPlatform = "Host";
+  RegisterHandlerArgs args{.struct_size = offsetof(RegisterHandlerArgs, traits) + sizeof(uint32_t),
+                           .target_name = name.data(),
+                           .target_name_size = name.size(),
+                           .handler = handler,
+                           .platform_name = kPlatform.data(),
+                           .platform_name_size = kPlatform.size()};
+  check("PJRT_FFI_Register_Handler", ffi->register_handler(&args));
+  return true;
 }
 
 template <class T>

@@ -39,6 +39,8 @@ class Plugin {
   void check(const char* name, PJRT_Error* error) const;
   void discard(PJRT_Error* error) const;
 
+  // Null unless the plugin has it, in a version of at least `size` bytes.
+  const PJRT_Extension_Base* find_extension(PJRT_Extension_Type type, size_t size) const;
   // Returns false if the plugin has no foreign function interface.
   bool register_host_handler(std::string_view name, void* handler) const;
 

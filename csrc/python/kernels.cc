@@ -35,8 +35,9 @@ Tensors record(const char* name, const Tensors& inputs,
   return outputs;
 }
 
-void define_foreign(int64_t id, const std::string& for_tpu, const std::string& portable) {
-  target::define_foreign(id, {for_tpu, portable});
+void define_foreign(int64_t id, const std::string& for_tpu, const std::string& portable,
+                    double flops) {
+  target::define_foreign(id, {for_tpu, portable, flops});
 }
 
 Tensors call_foreign(int64_t id, const Tensors& inputs, const Types& outputs,

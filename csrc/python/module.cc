@@ -75,6 +75,8 @@ PYBIND11_MODULE(_C, module) {
   bind_compile(module);
   bind_distributed(module);
   bind_kernels(module);
+  bind_planner(module);
+  module.def("cache_bytes", unlocked(runtime::settings::cache_bytes));
   module.def("register_backend", register_backend);
   module.def("shut_down", unlocked(shut_down));
   module.def("cache_directory", [] {

@@ -8,6 +8,7 @@
 #include "runtime/execute.h"
 #include "runtime/lockstep.h"
 #include "runtime/metrics.h"
+#include "runtime/rehearsal.h"
 #include "runtime/slot.h"
 #include "runtime/verify.h"
 
@@ -64,10 +65,11 @@ Value run_on_devices(int device, Group& group, const Collective& collective, con
   Numbers ranks, devices;
   for (const int member : members) {
     ranks.push_back(group.ranks().at(member));
-    devices.push_back(group.device_id(member));
+    if (Rehearsal::current() == nullptr) devices.push_back(group.device_id(member));
   }
   const Recipe recipe = recipe_of(collective, x.dtype(), x.shape(), ranks, devices);
   std::unique_lock lock(launch_mutex());
+  if (Rehearsal* rehearsal = Rehearsal::current()) return rehearsal->launch(device, recipe);
   const ProgramPtr program =
       ProgramCache::get().find_or_compile(recipe, str("a collective of ", x.shape()));
   if (data_of(x.node()).allocation->shape() != x.shape()) repad(x.node(), x.shape());
@@ -77,10 +79,8 @@ Value run_on_devices(int device, Group& group, const Collective& collective, con
   deliver_reports();
 
   LaunchQueue::of(device).make_room();
-  auto [buffers, done] = program->executable.execute(Backend::get().device(device),
-                                                     std::array{operand->buffer().get()}, 1, {},
-                                                     group.next_launch_id(devices));
-  ++metrics().executions;
+  auto [buffers, done] = program->execute(device, std::array{operand->buffer().get()}, {},
+                                          group.next_launch_id(devices));
   LaunchQueue::of(device).push(std::make_shared<Launch>(program, std::move(done), pjrt::Buffer(),
                                                         std::vector<const ir::Node*>()));
   const ir::Dims& shape = program->result_shapes[0];
@@ -105,7 +105,8 @@ Value run_on_hosts(int device, Group& group, const Collective& collective, const
 }  // namespace
 
 bool has_interconnect(const Group& group) {
-  return group.is_local() || Backend::get().target().platform == target::Platform::Tpu;
+  return group.is_local() || Rehearsal::current() != nullptr ||
+         Backend::get().target().platform == target::Platform::Tpu;
 }
 
 void enter_fusion() { ++open_regions; }
@@ -114,7 +115,8 @@ void leave_fusion() { --open_regions; }
 bool fusing() {
   if (open_regions == 0) return false;
   const target::Target& target = Backend::get().target();
-  return target.platform == target::Platform::Tpu || target.cpu_kernels;
+  return target.platform == target::Platform::Tpu || target.cpu_kernels ||
+         Rehearsal::current() != nullptr;
 }
 
 Value run_alone(int device, Group& group, Collective collective, Value x) {

@@ -3,6 +3,7 @@
 #include <span>
 
 #include "runtime/backend.h"
+#include "runtime/timeline.h"
 
 namespace tpu::runtime {
 namespace {
@@ -36,6 +37,7 @@ CutPolicy& CutPolicy::of(int device) {
 bool CutPolicy::record_op(uint32_t op) {
   const std::scoped_lock lock(mutex_);
   ops_.push_back(op);
+  if (timeline::is_on() && since_ == 0) since_ = timeline::now();
   if (period_ == 0 && ops_.size() >= next_search_) {
     // The first half may hold whatever came before the loop.
     period_ = find_period(std::span(ops_).last(ops_.size() / 2));
@@ -53,12 +55,14 @@ void CutPolicy::record_upload(int64_t bytes) {
   if (uploaded_bytes_ >= kSoftBytes) next_search_ = 0;
 }
 
-void CutPolicy::reset() {
+std::pair<size_t, int64_t> CutPolicy::reset() {
   const std::scoped_lock lock(mutex_);
+  const std::pair recorded(ops_.size(), std::exchange(since_, 0));
   ops_.clear();
   uploaded_bytes_ = 0;
   next_search_ = kSoftOps;
   period_ = 0;
+  return recorded;
 }
 
 }  // namespace tpu::runtime

@@ -19,7 +19,8 @@ class CutPolicy {
   // `op` tells one PyTorch op from another. Returns whether to cut now.
   bool record_op(uint32_t op);
   void record_upload(int64_t bytes);
-  void reset();
+  // Gives how many ops there were, and the time at which the timeline first saw one, or 0.
+  std::pair<size_t, int64_t> reset();
 
  private:
   static constexpr size_t kSoftOps = 8192;
@@ -27,6 +28,7 @@ class CutPolicy {
   SpinLock mutex_;
   std::vector<uint32_t> ops_;
   int64_t uploaded_bytes_ = 0;
+  int64_t since_ = 0;
   size_t next_search_ = kSoftOps;
   size_t period_ = 0;
 };

@@ -3,6 +3,8 @@
 #include "runtime/backend.h"
 #include "runtime/capture.h"
 #include "runtime/metrics.h"
+#include "runtime/rehearsal.h"
+#include "runtime/timeline.h"
 
 namespace tpu::runtime {
 namespace {
@@ -22,6 +24,8 @@ PJRT_Buffer_Type pjrt_type(ir::DType dtype) {
 AllocationPtr allocate_from_host(int device, const void* source, ir::DType dtype,
                                  const Dims& shape) {
   const Backend& backend = Backend::get();
+  const timeline::Scope span(timeline::Track::Transfers, "to the device", device,
+                             ir::product(shape) * width(dtype));
   auto allocation = std::make_shared<Allocation>(
       backend.client().upload(source, pjrt_type(dtype), shape, backend.device(device)), device,
       dtype, shape);
@@ -31,6 +35,10 @@ AllocationPtr allocate_from_host(int device, const void* source, ir::DType dtype
 
 void copy_to_host(const Allocation& allocation, void* destination) {
   if (allocation.bytes() == 0) return;
+  // The wait for the program would pass for part of the transfer.
+  if (timeline::is_on()) allocation.buffer().ready().wait();
+  const timeline::Scope span(timeline::Track::Transfers, "to the host", allocation.device(),
+                             allocation.bytes());
   const std::span bytes(static_cast<std::byte*>(destination), allocation.bytes());
   allocation.buffer().to_host(bytes, allocation.shape().size()).wait();
   metrics().bytes_to_host += allocation.bytes();
@@ -65,9 +73,7 @@ AllocationPtr resize_on_device(const Allocation& allocation, ir::DType dtype, co
   const ProgramPtr program = ProgramCache::get().find_or_compile(
       {key, graph}, str("a buffer of ", allocation.shape(), " is needed as ", shape));
   const int device = allocation.device();
-  auto execution = program->executable.execute(Backend::get().device(device),
-                                               std::array{allocation.buffer().get()}, 1, {});
-  ++metrics().executions;
+  auto execution = program->execute(device, std::array{allocation.buffer().get()});
   return std::make_shared<Allocation>(std::move(execution.outputs[0]), device, dtype, shape);
 }
 
@@ -95,6 +101,11 @@ Allocation::Allocation(pjrt::Buffer buffer, int device, ir::DType dtype, Dims sh
 
 Allocation::~Allocation() { MemoryUse::of(device_).free(bytes_); }
 
+const pjrt::Buffer& Allocation::buffer() const {
+  TPU_REQUIRE(is_real(), "this tensor was made while a run was being planned, so it has no values");
+  return buffer_;
+}
+
 ir::Value make_data(AllocationPtr allocation, ir::DType dtype, const Dims& shape, Doubts doubts) {
   auto data = std::make_unique<Data>();
   data->allocation = std::move(allocation);
@@ -103,6 +114,8 @@ ir::Value make_data(AllocationPtr allocation, ir::DType dtype, const Dims& shape
 }
 
 ir::Value upload(int device, const void* source, ir::DType dtype, const Dims& shape) {
+  if (Rehearsal::current() != nullptr && !Rehearsal::is_small(ir::product(shape) * width(dtype)))
+    return Rehearsal::stand_in(device, dtype, shape);
   ir::Value value = make_data(allocate_from_host(device, source, dtype, shape), dtype, shape, {});
   data_of(value.node()).uploaded = true;
   return value;
@@ -117,6 +130,12 @@ pjrt::Buffer upload_words(int device, const std::vector<uint32_t>& words) {
 
 void download_unchecked(const ir::Value& value, void* destination) {
   const AllocationPtr allocation = current_allocation(value);
+  if (Rehearsal* rehearsal = Rehearsal::current(); rehearsal != nullptr && !allocation->is_real()) {
+    std::unique_lock lock(launch_mutex());
+    const ir::Value real = rehearsal->reveal(value);
+    lock.unlock();
+    return real ? download(real, destination) : void(std::memset(destination, 0, value.bytes()));
+  }
   try {
     copy_to_host(*allocation, value.shape(), value.dtype(), static_cast<std::byte*>(destination),
                  value.shape());

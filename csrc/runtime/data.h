@@ -16,7 +16,9 @@ class Allocation {
   Allocation& operator=(const Allocation&) = delete;
   ~Allocation();
 
-  const pjrt::Buffer& buffer() const { return buffer_; }
+  // False for the stand-ins of a Rehearsal, whose `buffer` throws.
+  bool is_real() const { return static_cast<bool>(buffer_); }
+  const pjrt::Buffer& buffer() const;
   int device() const { return device_; }
   // With padding, which follows the elements along each axis.
   const ir::Dims& shape() const { return shape_; }
@@ -35,6 +37,8 @@ struct Data : ir::Resource {
   std::shared_ptr<const Allocation> allocation;
   Doubts doubts;
   bool uploaded = false;
+  // For a stand-in, what computes it from real data; optional.
+  ir::Value known;
 };
 
 inline Data& data_of(const ir::Node* node) { return static_cast<Data&>(*node->resource); }

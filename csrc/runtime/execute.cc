@@ -10,7 +10,9 @@
 #include "runtime/data.h"
 #include "runtime/invocation.h"
 #include "runtime/metrics.h"
+#include "runtime/rehearsal.h"
 #include "runtime/slot.h"
+#include "runtime/timeline.h"
 
 namespace tpu::runtime {
 namespace {
@@ -41,13 +43,18 @@ void launch(int device, const std::unordered_set<const Node*>* only) {
   const uint64_t activity = PendingSlots::activity();
   slots.reset();
 
-  // Other threads go on recording while this compiles and waits.
-  Invocation invocation(device, trace, trace.inputs(), ir::pack_scalars(trace));
-
-  slots.emplace(device);
-  const std::vector<Value> results = invocation.launch(PendingSlots::activity() == activity
-                                                           ? trace.donatable()
-                                                           : trace.find_donatable(slots->nodes()));
+  std::vector<Value> results;
+  if (Rehearsal* rehearsal = Rehearsal::current()) {
+    results = rehearsal->launch(device, trace, trace.inputs(), trace.donatable(), {});
+    slots.emplace(device);
+  } else {
+    // Other threads go on recording while this compiles and waits.
+    Invocation invocation(device, trace, trace.inputs(), ir::pack_scalars(trace));
+    slots.emplace(device);
+    results = invocation.launch(PendingSlots::activity() == activity
+                                    ? trace.donatable()
+                                    : trace.find_donatable(slots->nodes()));
+  }
   slots->resolve([&](const Node* node) {
     const int32_t index = trace.output_index(node);
     return index < 0 ? nullptr : &results[index];
@@ -108,7 +115,9 @@ void cut(int device) {
   Capture::forbid_read();
   {
     const std::scoped_lock lock(launch_mutex());
-    CutPolicy::of(device).reset();
+    if (const auto [ops, since] = CutPolicy::of(device).reset(); since != 0)
+      timeline::add({timeline::Track::Recording, str("record ", ops, " ops"), device, since,
+                     timeline::now()});
     std::list<Slot> due;
     std::list<Slot>& all = assertions();
     for (auto slot = all.begin(); slot != all.end();) {

@@ -6,6 +6,7 @@
 #include "runtime/data.h"
 #include "runtime/invocation.h"
 #include "runtime/metrics.h"
+#include "runtime/rehearsal.h"
 #include "support/error.h"
 
 namespace tpu::runtime {
@@ -60,6 +61,7 @@ Function::Function(int device, std::vector<Value> placeholders,
 }
 
 void Function::call(const std::vector<Slot*>& arguments, const std::vector<Slot*>& results) const {
+  for (const Slot* result : results) result->require_writable();
   std::vector<uint32_t> scalars = scalars_;
   for (const Key& key : keys_) {
     const uint64_t bits = key.next();
@@ -81,7 +83,10 @@ void Function::call(const std::vector<Slot*>& arguments, const std::vector<Slot*
                   "another thread wrote to an input of a compiled graph while it was being called");
       inputs.push_back(input.node());
     }
-    Invocation invocation(device_, *trace_, inputs, std::move(scalars), flags_);
+    Rehearsal* rehearsal = Rehearsal::current();
+    std::optional<Invocation> invocation;
+    if (rehearsal == nullptr)
+      invocation.emplace(device_, *trace_, inputs, std::move(scalars), flags_);
 
     const PendingSlots slots(device_);
     std::vector<bool> donatable = trace_->donatable();
@@ -89,7 +94,9 @@ void Function::call(const std::vector<Slot*>& arguments, const std::vector<Slot*
       // One reference is the slot's, and one is `held`.
       if (donatable[i] && inputs[i]->references > 2) donatable[i] = false;
     }
-    const std::vector<Value> outputs = invocation.launch(donatable);
+    const std::vector<Value> outputs =
+        invocation ? invocation->launch(donatable)
+                   : rehearsal->launch(device_, *trace_, inputs, donatable, flags_);
     for (size_t i = 0; i < results.size(); ++i) slots.set(*results[i], outputs[output_of_[i]]);
   }
   deliver_reports();

@@ -40,10 +40,7 @@ std::vector<Value> Invocation::launch(const std::vector<bool>& donatable) {
   for (int64_t i = 0; i < std::ssize(donatable); ++i) {
     if (program->donations[i] >= 0) (donatable[i] ? donated : kept).push_back(i);
   }
-  auto [buffers, done] =
-      program->executable.execute(Backend::get().device(device_), arguments_,
-                                  program->result_shapes.size(), kept, choice_.launch_id);
-  ++metrics().executions;
+  auto [buffers, done] = program->execute(device_, arguments_, kept, choice_.launch_id);
   if (!choice_.symbol_values.empty()) ++metrics().padded_executions;
   allocations_.clear();
   for (const int64_t i : donated) data_of(inputs_[i]).allocation = nullptr;

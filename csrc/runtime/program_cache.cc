@@ -1,12 +1,14 @@
 #include "runtime/program_cache.h"
 
 #include <chrono>
-#include <fstream>
 
 #include "pjrt/compile_options.h"
 #include "runtime/backend.h"
+#include "runtime/dump.h"
 #include "runtime/metrics.h"
+#include "runtime/progress.h"
 #include "runtime/settings.h"
+#include "runtime/timeline.h"
 #include "runtime/verify.h"
 
 namespace tpu::runtime {
@@ -31,7 +33,7 @@ std::string serialize(const Program& program) {
   return entry.finish(program.executable.serialize());
 }
 
-Program deserialize(std::string_view bytes) {
+Program deserialize(const Hash& key, std::string_view bytes) {
   EntryReader entry(bytes);
   const auto read_shapes = [&](int64_t count) {
     std::vector<ir::Dims> shapes;
@@ -42,24 +44,28 @@ Program deserialize(std::string_view bytes) {
     return shapes;
   };
   const auto header = entry.list();
-  Program program{.donations = entry.list(), .temporary_bytes = header.at(1)};
+  Program program{.donations = entry.list(), .temporary_bytes = header.at(1), .key = key};
   program.parameter_shapes = read_shapes(std::ssize(program.donations));
   program.result_shapes = read_shapes(header.at(0));
   program.executable = Backend::get().client().deserialize(entry.rest());
   return program;
 }
 
-void dump(const Hash& key, const std::string& stablehlo) {
-  const auto directory = settings::dump_directory();
-  if (!directory) return;
-  std::error_code ignored;
-  std::filesystem::create_directories(*directory, ignored);
-  if (!(std::ofstream(*directory / (key.hex() + ".mlir")) << stablehlo << std::flush)) {
-    report(Report::Kind::Warning, str("cannot write to TORCH_TPU_DUMP_DIR, ", directory->string()));
-  }
-}
-
 }  // namespace
+
+pjrt::Execution Program::execute(int device, std::span<PJRT_Buffer* const> arguments,
+                                 std::span<const int64_t> kept, int launch_id) const {
+  const int64_t start = timeline::is_on() ? timeline::now() : 0;
+  pjrt::Execution execution = executable.execute(Backend::get().device(device), arguments,
+                                                 result_shapes.size(), kept, launch_id);
+  ++metrics().executions;
+  if (start != 0) {
+    execution.done.on_ready([start, device, name = "program " + key.hex()] {
+      timeline::add({timeline::Track::Executions, name, device, start, timeline::now()});
+    });
+  }
+  return execution;
+}
 
 ProgramCache& ProgramCache::get() {
   static auto& cache = *new ProgramCache;
@@ -78,11 +84,13 @@ ProgramPtr ProgramCache::from_memory(const Hash& key) {
 }
 
 ProgramPtr ProgramCache::from_disk(const Recipe& recipe) {
-  const auto entry = disk_.read(recipe.key);
+  // Only the compiler can dump what it made of a program.
+  const auto entry = settings::dump_directory() ? std::nullopt : disk_.read(recipe.key);
   if (!entry) return nullptr;
+  const timeline::Scope span(timeline::Track::Compiles, "load from the disk cache");
   ProgramPtr program;
   try {
-    program = std::make_shared<Program>(deserialize(*entry));
+    program = std::make_shared<Program>(deserialize(recipe.key, *entry));
   } catch (const std::exception&) {
     return nullptr;  // Compiling again replaces the entry.
   }
@@ -99,22 +107,28 @@ ProgramPtr ProgramCache::find_or_compile(const Recipe& recipe, const std::string
 }
 
 ProgramPtr ProgramCache::compile(const Recipe& recipe, const std::string& reason) {
+  const timeline::Scope span(timeline::Track::Compiles, "compile");
   const Backend& backend = Backend::get();
   const ir::Graph graph = recipe.graph();
   const auto program = std::make_shared<Program>(Program{
       .parameter_shapes = shapes_of(graph.parameters),
       .result_shapes = shapes_of(graph.results),
       .donations = ir::pair_donations(graph, recipe.donatable),
+      .key = recipe.key,
   });
 
   const auto start = std::chrono::steady_clock::now();
   std::string stablehlo = backend.target().to_stablehlo(graph, program->donations);
   const auto lines = std::ranges::count(stablehlo, '\n');
-  dump(recipe.key, stablehlo);
+
   pjrt::Options flags = backend.target().compiler_flags(graph);
   flags.insert(flags.end(), recipe.flags.begin(), recipe.flags.end());
-  program->executable =
-      backend.client().compile(std::move(stablehlo), pjrt::compile_options(flags, recipe.devices));
+  {
+    const Progress progress(str("compiling ", lines, " lines: ", reason));
+    const Dump dump(recipe.key.hex(), stablehlo, flags);
+    program->executable = backend.client().compile(std::move(stablehlo),
+                                                   pjrt::compile_options(flags, recipe.devices));
+  }
   program->temporary_bytes = program->executable.temporary_bytes();
   const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
   ++metrics().compilations;

@@ -14,6 +14,12 @@ struct Program {
   // As ir::pair_donations gives it.
   std::vector<int64_t> donations;
   int64_t temporary_bytes = 0;
+  // As TORCH_TPU_DUMP_DIR names it.
+  Hash key;
+
+  // As pjrt::Executable::execute, but counted and profiled.
+  pjrt::Execution execute(int device, std::span<PJRT_Buffer* const> arguments,
+                          std::span<const int64_t> kept = {}, int launch_id = 0) const;
 };
 using ProgramPtr = std::shared_ptr<const Program>;
 

@@ -60,6 +60,11 @@ std::filesystem::path expand(const std::string& path) {
                                                           : std::filesystem::path(path));
 }
 
+std::optional<std::filesystem::path> optional_path(const char* name) {
+  const auto value = text(name);
+  return value && !means_off(*value) ? std::optional(expand(*value)) : std::nullopt;
+}
+
 }  // namespace
 
 std::optional<std::string> platform() {
@@ -130,8 +135,11 @@ bool padding() { return flag("TORCH_TPU_PADDING", true); }
 bool log_compiles() { return flag("TORCH_TPU_LOG_COMPILES", false); }
 
 std::optional<std::filesystem::path> dump_directory() {
-  const auto value = text("TORCH_TPU_DUMP_DIR");
-  return value && !means_off(*value) ? std::optional(expand(*value)) : std::nullopt;
+  return optional_path("TORCH_TPU_DUMP_DIR");
+}
+
+std::optional<std::filesystem::path> profile_directory() {
+  return optional_path("TORCH_TPU_PROFILE_DIR");
 }
 
 void validate() {
@@ -150,7 +158,7 @@ std::vector<std::string> names() {
           "TORCH_TPU_CACHE_DIR",       "TORCH_TPU_CACHE_SIZE",   "TORCH_TPU_FALLBACK",
           "TORCH_TPU_VERIFY",          "TORCH_TPU_PADDING",      "TORCH_TPU_DEFER_AND_FUSE",
           "TORCH_TPU_LAUNCH_BLOCKING", "TORCH_TPU_LOG_COMPILES", "TORCH_TPU_DUMP_DIR",
-          "TORCH_TPU_TOPOLOGY"};
+          "TORCH_TPU_PROFILE_DIR",     "TORCH_TPU_TOPOLOGY"};
 }
 
 }  // namespace tpu::runtime::settings

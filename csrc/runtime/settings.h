@@ -28,6 +28,7 @@ EagerMode eager_mode();
 bool padding();
 bool log_compiles();
 std::optional<std::filesystem::path> dump_directory();
+std::optional<std::filesystem::path> profile_directory();
 
 // Reads every setting, so that a mistake shows at once rather than when it first matters.
 void validate();

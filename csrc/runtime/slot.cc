@@ -2,6 +2,7 @@
 
 #include "runtime/backend.h"
 #include "runtime/capture.h"
+#include "runtime/rehearsal.h"
 
 namespace tpu::runtime {
 namespace {
@@ -20,7 +21,20 @@ bool is_pending(const ir::Value& value) { return value && value->op != ir::Op::D
 
 }  // namespace
 
-Slot::Slot(int device) : device_(device), captured_(Capture::current() != nullptr) {}
+Slot::Slot(int device)
+    : device_(device), captured_(Capture::current() != nullptr), rehearsal_(Rehearsal::number()) {}
+
+Slot::~Slot() {
+  ir::Value old;
+  const std::scoped_lock lock(mutex);
+  old = exchange({});
+}
+
+void Slot::require_writable() const {
+  TPU_REQUIRE(Rehearsal::current() == nullptr || rehearsal_ == Rehearsal::number(),
+              "a step that is being planned cannot write to a real tensor. Give it to plan as an "
+              "argument, or within one, so that it is copied");
+}
 
 ir::Value Slot::get() const {
   require_not_forked();
@@ -36,11 +50,13 @@ std::exception_ptr Slot::failure() const {
 }
 
 void Slot::set(ir::Value value) {
+  require_writable();
   const std::scoped_lock lock(mutex);
   value = exchange(std::move(value));
 }
 
 void Slot::spoil(std::exception_ptr failure) {
+  require_writable();
   ir::Value old;
   const std::scoped_lock lock(mutex);
   old = exchange({});

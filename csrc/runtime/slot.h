@@ -16,13 +16,15 @@ class Slot {
   explicit Slot(int device);
   Slot(const Slot&) = delete;
   Slot& operator=(const Slot&) = delete;
-  ~Slot() { set({}); }
+  ~Slot();
 
   int device() const { return device_; }
   // Throws if the program that was to compute the value failed.
   ir::Value get() const;
   // Null unless `get` would throw.
   std::exception_ptr failure() const;
+  // Throws if a Rehearsal would leave a real tensor with a stand-in for its value. So does `set`.
+  void require_writable() const;
   void set(ir::Value value);
   // Drops the value. Reads throw `failure` until the next write.
   void spoil(std::exception_ptr failure);
@@ -37,6 +39,7 @@ class Slot {
 
   int device_;
   bool captured_;
+  int32_t rehearsal_;
   ir::Value value_;
   std::exception_ptr failure_;
   Slot* previous_ = nullptr;

@@ -3,6 +3,7 @@
 #include "pjrt/compile_options.h"
 #include "runtime/backend.h"
 #include "runtime/chips.h"
+#include "runtime/dump.h"
 #include "runtime/metrics.h"
 #include "runtime/settings.h"
 #include "support/error.h"
@@ -22,12 +23,20 @@ constexpr std::array kSlices = {
     Slice{.name = "v5e-1", .topology = "v5e:1x1", .devices = 1},
     Slice{.name = "v5e-4", .topology = "v5e:2x2"},
     Slice{.name = "v5e-8", .topology = "v5e:2x4", .devices = 8},
+    Slice{.name = "v5e-16", .topology = "v5e:4x4", .devices = 16},
     Slice{.name = "v5p-8", .topology = "v5p:2x2x1", .megacore = true},
+    Slice{.name = "v5p-16", .topology = "v5p:2x2x2", .devices = 8, .megacore = true},
+    Slice{.name = "v5p-32", .topology = "v5p:2x2x4", .devices = 16, .megacore = true},
     Slice{.name = "v6e-1", .topology = "v6e:1x1", .devices = 1},
     Slice{.name = "v6e-4", .topology = "v6e:2x2"},
     Slice{.name = "v6e-8", .topology = "v6e:2x4", .devices = 8},
+    Slice{.name = "v6e-16", .topology = "v6e:4x4", .devices = 16},
+    Slice{.name = "v6e-32", .topology = "v6e:4x8", .devices = 32},
+    Slice{.name = "v6e-64", .topology = "v6e:8x8", .devices = 64},
     Slice{.name = "tpu7x-8", .topology = "tpu7x:2x2x1", .devices = 8},
 };
+
+constexpr target::Target kTpu{.platform = target::Platform::Tpu};
 
 int64_t most_temporary_bytes = 0;
 
@@ -59,12 +68,22 @@ pjrt::Topology describe(const Slice& slice) {
 }  // namespace
 
 const Verifier* Verifier::get() {
-  static auto& verifiers = *new std::map<std::string, const Verifier*>;
   const auto chip = settings::verify();
-  if (!chip) return nullptr;
-  const Verifier*& verifier = verifiers[*chip];
-  if (verifier == nullptr) verifier = new Verifier(*chip);
-  return verifier;
+  return chip ? &of(*chip) : nullptr;
+}
+
+const Verifier& Verifier::of(const std::string& chip) {
+  static auto& verifiers = *new std::map<std::string, const Verifier*>;
+  const Verifier*& verifier = verifiers[chip];
+  if (verifier == nullptr) verifier = new Verifier(chip);
+  return *verifier;
+}
+
+std::vector<std::tuple<std::string, std::string, int64_t>> Verifier::slices() {
+  std::vector<std::tuple<std::string, std::string, int64_t>> all;
+  all.reserve(kSlices.size());
+  for (const Slice& slice : kSlices) all.emplace_back(slice.name, slice.topology, slice.devices);
+  return all;
 }
 
 void Verifier::validate(const std::string& chip) {
@@ -83,16 +102,33 @@ void Verifier::verify(const ir::Graph& graph, const std::vector<int64_t>& donati
   TPU_REQUIRE(ranks.empty() || std::ranges::max(ranks) < devices, "a collective of the ranks ",
               ranks, " does not fit the ", devices, " device(s) of ", chip_,
               ". Set TORCH_TPU_VERIFY to a larger slice, such as v6e-8");
-  const target::Target tpu{.platform = target::Platform::Tpu};
   try {
-    const int64_t bytes = topology_.compile(tpu.to_stablehlo(graph, donations),
-                                            pjrt::compile_options(tpu.compiler_flags(), ranks));
+    const int64_t bytes = compile(graph, donations, ranks, {}).temporary_bytes;
     most_temporary_bytes = std::max(most_temporary_bytes, bytes);
   } catch (const Error& error) {
     throw Error(error.kind(), str("the TPU compiler refused a program for ", chip_,
                                   " (TORCH_TPU_VERIFY): ", error.what()));
   }
   ++metrics().programs_verified;
+}
+
+pjrt::Statistics Verifier::compile(const ir::Graph& graph, const std::vector<int64_t>& donations,
+                                   const std::vector<int64_t>& ranks,
+                                   const pjrt::Options& extra_flags) const {
+  // Kernels are exported as they are first needed, one at a time.
+  static std::mutex printing;
+  std::unique_lock lock(printing);
+  std::string stablehlo = kTpu.to_stablehlo(graph, donations);
+  lock.unlock();
+  return compile(std::move(stablehlo), ranks, extra_flags);
+}
+
+pjrt::Statistics Verifier::compile(std::string stablehlo, const std::vector<int64_t>& ranks,
+                                   const pjrt::Options& extra_flags) const {
+  pjrt::Options flags = kTpu.compiler_flags();
+  flags.insert(flags.end(), extra_flags.begin(), extra_flags.end());
+  const Dump dump(str(Hash().add(stablehlo).hex(), '.', chip_), stablehlo, flags);
+  return topology_.compile(std::move(stablehlo), pjrt::compile_options(flags, ranks));
 }
 
 }  // namespace tpu::runtime

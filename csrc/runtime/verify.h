@@ -10,6 +10,10 @@ class Verifier {
  public:
   // Null unless TORCH_TPU_VERIFY is set. Loads libtpu when it first is. Needs the launch lock.
   static const Verifier* get();
+  // Needs the launch lock.
+  static const Verifier& of(const std::string& chip);
+  // The name, topology and count of devices of each that is known.
+  static std::vector<std::tuple<std::string, std::string, int64_t>> slices();
   // Throws if `chip` is unknown or libtpu is not installed.
   static void validate(const std::string& chip);
 
@@ -20,6 +24,12 @@ class Verifier {
   // Throws if the compiler refuses the program. The replica of each of `ranks` gets that device.
   void verify(const ir::Graph& graph, const std::vector<int64_t>& donations,
               const std::vector<int64_t>& ranks) const;
+  // These need no lock.
+  pjrt::Statistics compile(const ir::Graph& graph, const std::vector<int64_t>& donations,
+                           const std::vector<int64_t>& ranks,
+                           const pjrt::Options& extra_flags) const;
+  pjrt::Statistics compile(std::string stablehlo, const std::vector<int64_t>& ranks = {},
+                           const pjrt::Options& extra_flags = {}) const;
 
  private:
   explicit Verifier(std::string chip);

@@ -25,6 +25,11 @@ void define_foreign(int64_t id, Foreign function) {
   defined().try_emplace(id, std::move(function));
 }
 
+double foreign_flops(int64_t id) {
+  const std::scoped_lock lock(mutex);
+  return defined().at(id).flops;
+}
+
 std::string foreign_functions(const ir::Graph& graph, bool for_tpu) {
   std::set<int64_t> called;
   for (const ir::Node* node : ir::topological_order(graph)) {

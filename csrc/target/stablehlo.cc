@@ -75,21 +75,6 @@ Graph arg_pool_region(const Node& node) {
   return graph;
 }
 
-// For each node, one bit for the depth of each loop whose state it depends on.
-using Nesting = std::unordered_map<const Node*, uint64_t>;
-
-Nesting nesting_of(const Graph& graph) {
-  Nesting nesting;
-  for (const Node* node : topological_order(graph)) {
-    uint64_t bits = 0;
-    for (const Value& operand : node->operands) bits |= nesting[operand.node()];
-    if (node->op == Op::Carried) bits = uint64_t{1} << node->attributes[0];
-    if (node->op == Op::Loop) bits &= ~(uint64_t{1} << node->attributes[0]);
-    nesting[node] = bits;
-  }
-  return nesting;
-}
-
 // Prints the body of a function or of a region. Identical lines are printed once.
 class BlockPrinter {
  public:
@@ -157,10 +142,12 @@ class BlockPrinter {
   }
 
   // Gives the name of the line's results.
-  std::string emit(const std::string& line, int64_t results) {
+  std::string emit(const Node& node, const std::string& line, int64_t results) {
     const auto [entry, added] = printed_.try_emplace(line, str('%', prefix_, printed_.size()));
-    if (added)
-      lines_ += str("  ", entry->second, results > 1 ? str(':', results) : "", " = ", line, '\n');
+    if (added) {
+      lines_ += str("  ", entry->second, results > 1 ? str(':', results) : "", " = ", line,
+                    " loc(\"", node.origin, "\")\n");
+    }
     return entry->second;
   }
 
@@ -173,7 +160,8 @@ class BlockPrinter {
       return BlockPrinter(graph, str(prefix_, 'l', printed_.size(), '_'), this, node.attributes[0])
           .as_region();
     };
-    return emit(str("\"stablehlo.while\"(", names(initial), ") (",
+    return emit(node,
+                str("\"stablehlo.while\"(", names(initial), ") (",
                     part(carried + 2 * count, node.operands.end()), ", ",
                     part(carried + count, carried + 2 * count), ") : (", types(initial), ") -> (",
                     types(initial), ')'),
@@ -196,7 +184,8 @@ class BlockPrinter {
     }
     const std::string listed = attributes_of(node);
     const std::string name =
-        emit(str('"', name_of(node), "\"(", names(node.operands), ')', region_of(node),
+        emit(node,
+             str('"', name_of(node), "\"(", names(node.operands), ')', region_of(node),
                  listed.empty() ? "" : str(" {", listed, '}'), " : (", types(node.operands),
                  ") -> ", results.size() == 1 ? results[0] : str('(', join(results), ')')),
              std::ssize(results));

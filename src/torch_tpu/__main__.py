@@ -3,15 +3,26 @@
 import argparse
 import sys
 
-from torch_tpu import _doctor
+from torch_tpu import _cache, _doctor
+from torch_tpu._planner import command as _plan
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="torch-tpu", description='Tools for the device "tpu".')
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    summary = "describe this installation and check that it works, for a bug report"
-    commands.add_parser("doctor", help=summary, description=summary).set_defaults(run=_doctor.run)
-    status: int = parser.parse_args().run()
+
+    def add(name: str, summary: str) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=summary, description=summary)
+
+    doctor = add("doctor", "describe this installation and check that it works, for a bug report")
+    doctor.set_defaults(run=lambda _: _doctor.run())
+    plan = add("plan", "compile a language model for a TPU slice, and tell whether it fits")
+    cache = add("cache", "show or clear the disk cache of compiled programs")
+    for command, module in ((plan, _plan), (cache, _cache)):
+        module.add_arguments(command)
+        command.set_defaults(run=module.run)
+    options = parser.parse_args()
+    status: int = options.run(options)
     return status
 
 

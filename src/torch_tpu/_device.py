@@ -34,6 +34,7 @@ from torch_tpu._memory import (
     reset_accumulated_memory_stats,
     reset_peak_memory_stats,
 )
+from torch_tpu._planner.api import plan
 from torch_tpu._random import (
     default_generators,
     get_rng_state,
@@ -90,6 +91,7 @@ __all__ = [
     "memory_reserved",
     "memory_stats",
     "metrics",
+    "plan",
     "platform",
     "reset_accumulated_memory_stats",
     "reset_peak_memory_stats",

@@ -4,7 +4,7 @@ import functools
 from typing import Any
 
 import torch.distributed as dist
-from torch._C._distributed_c10d import PrefixStore
+from torch._C._distributed_c10d import FakeProcessGroup, PrefixStore
 
 from torch_tpu import _C
 
@@ -12,14 +12,14 @@ _NAMES = ("tpu_dist", "tpu")
 
 
 def create_backend(options: Any, _: object = None) -> Any:
-    # Its own, since a checkpoint may be saved through the group's Gloo from another thread.
-    gloo = dist.ProcessGroupGloo(
-        PrefixStore("hosts/", options.store),
-        options.group_rank,
-        options.group_size,
-        options.timeout,
-    )
-    return _C.create_backend(options.group_id, options.global_ranks_in_group, options.store, gloo)
+    place = options.group_rank, options.group_size
+    hosts: Any
+    if _C.rehearsing():
+        hosts = FakeProcessGroup._create_internal(*place)
+    else:
+        # Its own, since a checkpoint may be saved through the group's Gloo from another thread.
+        hosts = dist.ProcessGroupGloo(PrefixStore("hosts/", options.store), *place, options.timeout)
+    return _C.create_backend(options.group_id, options.global_ranks_in_group, options.store, hosts)
 
 
 def _serve_cpu_tensors_too() -> None:

@@ -18,15 +18,19 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from torch_tpu import _C
 from torch_tpu._compile import recording_ops
-from torch_tpu._pallas import export
+from torch_tpu._pallas import export, flops
+from torch_tpu._planner import planning
 
 _CHIPS = {"v4": "TPU v4", "v5e": "TPU v5 lite", "v5p": "TPU v5p", "tpu7x": "TPU7x"}
 
 
 def _chip() -> str:
-    if _C.platform() == "tpu":
+    planned = planning.current_target
+    if _C.platform() == "tpu" and not planned:
         return _C.device_kind(-1)
-    wanted = os.environ.get("TORCH_TPU_VERIFY", "").strip("\"' ").lower()
+    wanted = (
+        planned.name if planned else os.environ.get("TORCH_TPU_VERIFY", "").strip("\"' ").lower()
+    )
     return next(
         (kind for name, kind in _CHIPS.items() if wanted.startswith(name)), export.DEFAULT_CHIP
     )
@@ -123,7 +127,10 @@ def _exported(call: _Call) -> int:
         "" if on_tpu else export.export(call, call.arguments(), interpreted=True, chip=call.chip)
     )
     number = int.from_bytes(hashlib.sha256((portable + for_tpu).encode()).digest()[:8]) >> 1
-    _C.define_foreign(number, *(export.named(x, f"foreign_{number}") for x in (for_tpu, portable)))
+    with export.tracing(call.arguments(), call.chip):
+        work = flops.count(jax.make_jaxpr(call)(*call.arguments()).jaxpr)
+    for_tpu, portable = (export.named(x, f"foreign_{number}") for x in (for_tpu, portable))
+    _C.define_foreign(number, for_tpu, portable, work)
     return number
 
 

@@ -1,0 +1,17 @@
+#pragma once
+
+#include <string>
+#include <thread>
+
+namespace tpu::runtime {
+
+// If it lives for long and standard error is a terminal, says there what is taking the time.
+class Progress {
+ public:
+  explicit Progress(std::string activity);
+
+ private:
+  std::jthread reporter_;
+};
+
+}  // namespace tpu::runtime

@@ -1,0 +1,141 @@
+#include "runtime/rehearsal.h"
+
+#include "ir/close.h"
+#include "ir/flops.h"
+#include "pjrt/compile_options.h"
+#include "runtime/group.h"
+#include "runtime/invocation.h"
+#include "runtime/metrics.h"
+#include "target/foreign.h"
+
+namespace tpu::runtime {
+namespace {
+
+using ir::Node;
+using ir::Value;
+
+// The other ranks' groups are taken to be this one's, shifted, as they are in a device mesh.
+ir::Dims groups_like(const ir::Numbers& group, int64_t ranks) {
+  ir::Dims replicas;
+  for (int64_t shift = 0; shift < ranks; ++shift) {
+    if (replicas.contains(shift)) continue;
+    for (const int64_t rank : group) replicas.push_back(rank + shift);
+  }
+  return replicas;
+}
+
+ir::Graph with_replicas(const ir::Graph& graph, int64_t ranks) {
+  return ir::rewrite(graph, [&](const Node& node, const ir::Values& operands) {
+    if (node.op != ir::Op::Collective) return Value();
+    ir::Collective collective = ir::Collective::of(node);
+    collective.replicas = groups_like(Group::find(collective.group)->ranks(), ranks);
+    return collective.build(operands[0]);
+  });
+}
+
+// For each node, how to compute it from real data, if that is possible and cheap. Models decide
+// what to do next from masks and positions, which must therefore be right.
+std::vector<Value> known_values(const ir::Trace& trace, const std::vector<const Node*>& inputs) {
+  std::vector<Value> known;
+  auto input = inputs.begin();
+  for (const Node* node : trace.nodes()) {
+    Value& value = known.emplace_back();
+    if (node->op == ir::Op::Data) {
+      const Node* given = *input++;
+      value = data_of(given).allocation->is_real() ? Value(given) : data_of(given).known;
+      continue;
+    }
+    if (node->op == ir::Op::Collective || !Rehearsal::is_small(Value(node).bytes())) continue;
+    ir::Values operands;
+    for (const Value& operand : node->operands)
+      operands.push_back(known[ir::Trace::position(operand.node())]);
+    if (!std::ranges::all_of(operands, &Value::operator bool)) continue;
+    const ir::OriginScope origin(node->origin);
+    value = with_operands(*node, std::move(operands));
+  }
+  return known;
+}
+
+}  // namespace
+
+std::atomic<Rehearsal*> Rehearsal::current_{nullptr};
+
+void Rehearsal::begin(int64_t ranks) {
+  // It is never freed, since other threads look at it without a lock.
+  static auto& only = *new Rehearsal;
+  const std::scoped_lock lock(launch_mutex());
+  TPU_REQUIRE(current() == nullptr, "a run is already being planned; plans cannot be nested");
+  ++only.number_;
+  only.ranks_ = ranks;
+  current_ = &only;
+}
+
+void Rehearsal::end() {
+  const std::scoped_lock lock(launch_mutex());
+  if (Rehearsal* ended = current_.exchange(nullptr)) {
+    ended->log = {};
+    ended->programs_.clear();
+    ended->indices_.clear();
+  }
+}
+
+Value Rehearsal::stand_in(int device, ir::DType dtype, const ir::Dims& shape, Value known) {
+  Value value = make_data(std::make_shared<Allocation>(pjrt::Buffer(), device, dtype, shape), dtype,
+                          shape, {});
+  data_of(value.node()).known = std::move(known);
+  return value;
+}
+
+void Rehearsal::note(int device, const Hash& key, const std::function<Program()>& describe) {
+  if (!indices_.contains(key)) {
+    programs_.push_back(describe());
+    indices_[key] = std::ssize(programs_) - 1;
+  }
+  log.runs.push_back({indices_[key], MemoryUse::of(device).snapshot().bytes.current});
+}
+
+std::vector<Value> Rehearsal::launch(int device, const ir::Trace& trace,
+                                     const std::vector<const Node*>& inputs,
+                                     const std::vector<bool>& donatable,
+                                     const pjrt::Options& flags) {
+  const Hash key = Hash(trace.structure())
+                       .add_all(trace.numbers())
+                       .add_all(donatable)
+                       .add(pjrt::compile_options(flags));
+  note(device, key, [&] {
+    Program program{.graph = with_replicas(ir::close(trace, nullptr), ranks_), .flags = flags};
+    program.donations = ir::pair_donations(program.graph, donatable);
+    for (int64_t rank = 0; !trace.collectives().empty() && rank < ranks_; ++rank)
+      program.ranks.push_back(rank);
+    program.flops = ir::count_flops({.results = trace.outputs()}, target::foreign_flops);
+    return program;
+  });
+  const std::vector<Value> known = known_values(trace, inputs);
+  std::vector<Value> results;
+  results.reserve(trace.outputs().size());
+  for (const Value& output : trace.outputs()) {
+    results.push_back(stand_in(device, output.dtype(), output.shape(),
+                               known[ir::Trace::position(output.node())]));
+  }
+  return results;
+}
+
+Value Rehearsal::launch(int device, const Recipe& recipe) {
+  const ir::Graph graph = recipe.graph();
+  note(device, recipe.key, [&] { return Program{.graph = graph, .ranks = recipe.ranks}; });
+  return stand_in(device, graph.results[0].dtype(), graph.results[0].shape());
+}
+
+Value Rehearsal::reveal(const Value& value) {
+  Data& data = data_of(value.node());
+  if (!data.known) {
+    ++log.guesses;
+  } else if (!is_ready(data.known)) {
+    const ir::Trace trace({data.known.node()}, /*donate=*/false);
+    Invocation real(data.allocation->device(), trace, trace.inputs(), ir::pack_scalars(trace));
+    data.known = real.launch(trace.donatable())[0];
+  }
+  return data.known;
+}
+
+}  // namespace tpu::runtime

@@ -1,0 +1,1 @@
+"""Plans a TPU run with no TPU: traces one rank's programs, and compiles them with libtpu."""

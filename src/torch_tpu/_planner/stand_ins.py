@@ -1,0 +1,62 @@
+"""Copies of a step's arguments whose tensors are on "tpu", and take no memory."""
+
+import copy
+import gc
+import types
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from torch_tpu import _C
+
+# What copy.deepcopy shares instead of copying.
+_SHARED = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType, str, bytes)
+
+
+def reachable(root: object) -> Iterator[Any]:
+    seen, unvisited = {id(root)}, [root]
+    while unvisited:
+        thing = unvisited.pop()
+        yield thing
+        if isinstance(thing, (torch.Tensor, *_SHARED)):
+            continue
+        for other in gc.get_referents(thing):
+            if id(other) not in seen:
+                seen.add(id(other))
+                unvisited.append(other)
+
+
+def unknown_like(tensor: torch.Tensor) -> torch.Tensor:
+    stand_in = torch.empty_like(tensor, device="tpu", requires_grad=False)
+    _C.make_unknown(stand_in)
+    return stand_in
+
+
+def _stand_in(tensor: torch.Tensor) -> torch.Tensor:
+    if isinstance(tensor, DTensor):
+        raise TypeError("plan takes whole tensors; shard them in the function given as `prepare`")
+    if isinstance(tensor, torch.nn.Parameter):
+        return torch.nn.Parameter(unknown_like(tensor), tensor.requires_grad)
+    if tensor.is_meta:
+        return unknown_like(tensor).requires_grad_(tensor.requires_grad)
+    # Optimisers count their steps on the host, and ops accept such a tensor as a number.
+    device = "cpu" if tensor.is_cpu and tensor.dim() == 0 else "tpu"
+    return tensor.detach().to(device, copy=True).requires_grad_(tensor.requires_grad)
+
+
+def copy_to_device(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+    tensors = (x for x in reachable(arguments) if isinstance(x, torch.Tensor))
+    return copy.deepcopy(arguments, {id(x): _stand_in(x) for x in tensors})
+
+
+def local(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+
+
+def bytes_on_device(things: Iterable[object]) -> int:
+    """Of the tensors among `things`. Those that share memory count once."""
+    tensors = (local(x) for x in things if isinstance(x, torch.Tensor))
+    storages = (x.untyped_storage() for x in tensors if x.device.type == "tpu")
+    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
