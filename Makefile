@@ -6,16 +6,23 @@ export PATH := $(BIN):$(PATH)
 export TPU_SKIP_MDS_QUERY := 1
 
 CXX_FILES := $(shell find csrc -name '*.cc' -o -name '*.h')
+LIBTPU := $(shell grep -o 'libtpu==[0-9.]*' pyproject.toml)
 PYTEST := $(BIN)/python -m pytest -q -n $(JOBS) --dist loadfile
 
 .PHONY: setup demo test test-slow conformance lint format bench clean
 
-setup: build/installed
+setup: build/installed .venv/libtpu
 
 .venv/ready: requirements-dev.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet -r requirements-dev.txt
 	touch $@
+
+# libtpu is published for x86-64 alone, and some package indexes withhold it. All else works without
+# it, so its absence is announced, here and at the end of the tests, and each setup asks again.
+.venv/libtpu: .venv/ready
+	@$(BIN)/pip install --quiet $(LIBTPU) && touch $@ || \
+	  echo "WARNING: $(LIBTPU) could not be installed, so nothing will be compiled for a TPU." >&2
 
 build/installed: .venv/ready pyproject.toml CMakeLists.txt $(CXX_FILES)
 	TORCH_DEVICE_BACKEND_AUTOLOAD=0 CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) \

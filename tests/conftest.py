@@ -10,13 +10,22 @@ os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
 os.environ["TORCH_TPU_FALLBACK"] = "error"
 os.environ["TORCH_TPU_CACHE_DIR"] = "off"
 os.environ.setdefault("TORCH_TPU_PLATFORM", "cpu")
-# libtpu is published for x86-64 only.
 HAS_LIBTPU = importlib.util.find_spec("libtpu") is not None
 if HAS_LIBTPU:
     os.environ.setdefault("TORCH_TPU_VERIFY", "v6e-1")
 
 import torch  # noqa: E402
 from support import forget_programs  # noqa: E402
+
+
+def pytest_terminal_summary(terminalreporter):
+    if not HAS_LIBTPU:
+        terminalreporter.write_line(
+            "WARNING: libtpu is not installed. No program was compiled for a TPU, and the tests "
+            "that need its compiler were skipped.",
+            yellow=True,
+            bold=True,
+        )
 
 
 @pytest.fixture(autouse=True)
@@ -36,7 +45,7 @@ def unverified(monkeypatch):
 @pytest.fixture
 def verified(monkeypatch):
     if not HAS_LIBTPU:
-        pytest.skip("libtpu does not exist for this architecture")
+        pytest.skip("libtpu is not installed")
     monkeypatch.setenv("TORCH_TPU_VERIFY", "v6e-1")
 
 
