@@ -369,6 +369,33 @@ def test_options_reach_the_compiler(tmp_path, unverified):
         whole(block, options={"fast": True})(*inputs)
 
 
+@pytest.mark.parametrize(
+    "program",
+    [
+        lambda x: x.view(4, -1) * 2,
+        lambda x: (x.view(4, -1) * 2).view(2, 2, -1).flatten(1).reshape(-1, 128),
+        lambda x: torch.cat([x.view(4, -1), x[:64].view(4, -1)], 1).flatten(),
+        lambda x: torch.cat([x[:64].view(4, -1), x.view(4, -1)], 1)[1:3, 5:90] * 2,
+        lambda x: torch.stack([x, -x])[1:, 7:] * 2,
+    ],
+)
+def test_long_rows_are_separated_for_a_tpu_without_changing_the_result(program, tmp_path):
+    """JAX runs the exported form here, since the CPU platform's own has no need of this."""
+    import jax
+    import jax.extend
+
+    jax.config.update("jax_platforms", "cpu")
+    x = torch.arange(2.0**20)
+    torch.tpu.export_stablehlo(program, [x], tmp_path / "program")
+    text = (tmp_path / "program").read_text()
+    assert "tensor<1x" in text
+    backend = jax.extend.backend.get_backend("cpu")
+    (device,) = devices = backend.devices()[:1]
+    executable = backend.compile_and_load(text, devices)
+    (result,) = executable.execute([jax.device_put(x.numpy(), device)])
+    assert torch.equal(torch.from_dlpack(result), program(x))
+
+
 def test_export_writes_a_program_and_runs_nothing(tmp_path):
     model = torch.nn.Sequential(torch.nn.Linear(3, 5), torch.nn.Tanh()).to("meta")
     with counting() as grown:

@@ -8,6 +8,7 @@
 #include "target/expand.h"
 #include "target/flash.h"
 #include "target/foreign.h"
+#include "target/long_rows.h"
 #include "target/stablehlo.h"
 
 namespace tpu::target {
@@ -32,6 +33,7 @@ std::string Target::to_stablehlo(const Graph& graph, const std::vector<int64_t>&
       return node.op == Op::RaggedMatmul ? expand_ragged_matmul(node, operands) : Value();
     });
   }
+  if (platform == Platform::Tpu) lowered = rewrite(lowered, separate_long_rows);
   if (platform == Platform::Cpu) lowered = rewrite(limit_fusion(lowered), separate_update);
   lowered = rewrite(lowered, [this](const Node& node, const Values& operands) {
     if (node.op == Op::Attention) return dense_attention(node, operands);
