@@ -170,10 +170,19 @@ def test_attention_of_many_queries(dtype, unverified):
 
 @pytest.mark.parametrize("length", [48, 700])
 def test_sorting_is_stable_for_every_kind_of_key(length, unverified):
-    odd = torch.tensor([0.0, -0.0, torch.nan, -torch.nan, torch.inf, -torch.inf, 1e-30, -3e38])
+    odd = torch.tensor([0.0, -0.0, torch.nan, -torch.nan, torch.inf, -torch.inf, 1e-40, -1e-39])
     x = torch.cat([odd.expand(3, 8), whole(3, length - 8, dtype=torch.float32) * 1.5], 1)
     large = torch.randint(-(2**63), 2**63 - 1, (length, 2))
-    keys = [x, x.double(), x.bfloat16(), x > 0, large, large.to(torch.int8), large.to(torch.uint8)]
+    # XLA flushes subnormal numbers when it widens them.
+    keys = [
+        x,
+        x.double(),
+        x.round().bfloat16(),
+        x > 0,
+        large,
+        large.to(torch.int8),
+        large.to(torch.uint8),
+    ]
 
     def program(device, *keys):
         return [

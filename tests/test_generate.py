@@ -2,8 +2,10 @@
 
 import pathlib
 import re
+import types
 
 import pytest
+import tiny_models
 import torch
 from support import SMOL, counting, run_python
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -58,3 +60,30 @@ def test_512_tokens_add_few_compiles(on_device, unverified):
     assert grown["programs"] <= 12
     reference, inputs = load("cpu")
     assert torch.equal(output, reference.generate(**inputs, min_new_tokens=512, max_new_tokens=512))
+
+
+def test_checking_for_the_end_late_changes_nothing_that_a_caller_sees(unverified):
+    model, prompt = tiny_models.llama().eval().to("tpu"), tiny_models.tokens(2, 4).to("tpu")
+    forwards = []
+    model.register_forward_hook(lambda *_: forwards.append(1))
+
+    def generate(**options):
+        forwards.clear()
+        streamed = []
+        streamer = types.SimpleNamespace(put=lambda x: streamed.append(x.tolist()), end=list)
+        torch.manual_seed(0)
+        ends = list(range(0, model.config.vocab_size, 4))
+        output = model.generate(
+            prompt,
+            do_sample=True,
+            max_new_tokens=40,
+            eos_token_id=ends,
+            streamer=streamer,
+            **options,
+        )
+        return output.view(-1).tolist(), streamed, torch.tpu.get_rng_state().tolist(), len(forwards)
+
+    *late, late_steps = generate()
+    # The user's own processor must not be called after the end, so this is checked at once.
+    *prompt_result, steps = generate(logits_processor=[lambda ids, scores: scores])
+    assert late == prompt_result and late_steps == steps + 1

@@ -124,6 +124,35 @@ def test_real_tensors_and_random_numbers_are_left_alone():
         leaked[0].cpu()
 
 
+def test_no_way_of_reaching_a_real_tensor_loses_it(tmp_path):
+    large = torch.ones(5 << 20)
+    torch.save(large, tmp_path / "large.pt")
+    loaded = torch.load(tmp_path / "large.pt", map_location="tpu")
+    on_host, on_device = nn.Linear(2048, 4096), nn.Linear(2, 2).to("tpu")
+    weights, peak = on_device.weight.tolist(), torch.tpu.max_memory_allocated()
+    torch.tpu.plan(lambda x, y: x.sum() + y.sum(), loaded, meta(2**30))
+    assert torch.tpu.max_memory_allocated() == peak
+    for step in (
+        lambda: loaded.resize_(6 << 20),
+        lambda: loaded.set_(loaded * 2),
+        lambda: on_device.half(),
+        lambda: on_host.to("tpu"),
+    ):
+        with pytest.raises(RuntimeError, match="being planned"):
+            torch.tpu.plan(step)
+    torch.tpu.plan(lambda: setattr(on_device.weight, "grad", on_device.weight.detach() * 2))
+    with pytest.raises(RuntimeError, match="has no values"):
+        torch.optim.SGD(on_device.parameters()).step()
+    assert torch.equal(loaded.cpu(), large) and on_device.weight.tolist() == weights
+    assert on_host.weight.is_cpu
+
+
+def test_a_compiled_function_still_works_after_its_results_were_read_in_a_plan(fresh_dynamo):
+    function, x = torch.compile(lambda x, y: (x.sin() + 3, y * 2 + 1)), torch.zeros(4)
+    torch.tpu.plan(lambda x, y: function(x, y)[1].tolist(), x, x + 1)
+    assert [y.tolist() for y in function(x.to("tpu"), x.to("tpu"))] == [[3] * 4, [1] * 4]
+
+
 @pytest.mark.parametrize("fused", [False, True])
 def test_prepare_runs_in_a_process_group(fused):
     def step(x):
@@ -156,8 +185,10 @@ def test_the_command_plans_decoding_with_sharded_experts(command):
 
 def test_the_command_plans_training_with_fsdp(command):
     model = tiny_models.llama()
-    status, out, _ = command(model, "--target", "v6e-4", "--train", "--sequence", "16")
-    assert status == 0 and "FSDP over 4" in out and "reduce-scatter" in out
+    model.config.tie_word_embeddings = True
+    layout = ["--target", "v6e-4", "--tensor", "2"]
+    status, out, _ = command(model, *layout, "--train", "--sequence", "16")
+    assert status == 0 and "tensor parallel over 2, FSDP over 2" in out and "reduce-scatter" in out
 
 
 @pytest.mark.parametrize(

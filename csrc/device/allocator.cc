@@ -138,8 +138,14 @@ runtime::Slot& slot_of(const c10::Storage& storage) {
   return *static_cast<runtime::Slot*>(pointer.get_context());
 }
 
+void require_replaceable(const c10::Storage& storage) {
+  if (storage.data_ptr().get_deleter() == delete_slot)
+    translate_errors([&] { slot_of(storage).require_writable(); });
+}
+
 void resize_storage(const c10::Storage& storage, size_t bytes) {
   TORCH_CHECK(storage.resizable(), "Trying to resize storage that is not resizable");
+  require_replaceable(storage);
   c10::DataPtr resized = Allocator::of(storage.device().index())->allocate(bytes);
   if (bytes > 0 && storage.nbytes() > 0) {
     translate_errors([&] {

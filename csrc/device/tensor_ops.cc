@@ -13,6 +13,7 @@
 
 #include "device/allocator.h"
 #include "device/registration.h"
+#include "runtime/rehearsal.h"
 
 namespace tpu::device {
 namespace {
@@ -74,6 +75,7 @@ const Tensor& resize(const Tensor& self, IntArrayRef sizes,
 
 Tensor& set_storage(Tensor& self, c10::Storage storage, int64_t offset, IntArrayRef sizes,
                     IntArrayRef strides) {
+  require_replaceable(self.storage());
   at::native::checkSetStorage(self, std::move(storage), offset, sizes, strides,
                               /*check_offset_in_bounds=*/false);
   set_geometry(self, sizes, strides, offset);
@@ -92,6 +94,14 @@ bool can_swap_data(const Tensor& self, const Tensor& other) {
            (tensor.is_cpu() || tensor.is_cuda() || tensor.is_privateuseone()) &&
            !tensor.key_set().has(c10::DispatchKey::Python);
   };
+  if (runtime::Rehearsal::current() != nullptr && is_plain(self) && is_plain(other)) {
+    require_replaceable(self.storage());
+    TORCH_CHECK(
+        !self.is_cpu() || !other.is_privateuseone() ||
+            !runtime::Rehearsal::is_stand_in(slot_of(other.storage()).get()),
+        "while a run is being planned, moving a large module to \"tpu\" would lose its weights. "
+        "Give it to plan as an argument, or make it on the device \"meta\"");
+  }
   return self.key_set() == other.key_set() || (is_plain(self) && is_plain(other));
 }
 

@@ -3,7 +3,6 @@
 #include <torch/csrc/utils/pybind.h>
 
 #include "device/allocator.h"
-#include "device/recording.h"
 #include "device/view.h"
 #include "python/bindings.h"
 #include "runtime/backend.h"
@@ -24,7 +23,6 @@ Rehearsal& rehearsal() {
 
 void begin(int64_t ranks) {
   runtime::Backend::get();
-  device::cut_all();
   Rehearsal::begin(ranks);
 }
 

@@ -102,7 +102,7 @@ Allocation::Allocation(pjrt::Buffer buffer, int device, ir::DType dtype, Dims sh
 Allocation::~Allocation() { MemoryUse::of(device_).free(bytes_); }
 
 const pjrt::Buffer& Allocation::buffer() const {
-  TPU_REQUIRE(is_real(), "this tensor was made while a run was being planned, so it has no values");
+  TPU_REQUIRE(buffer_, "a tensor of a run that is being planned has no memory");
   return buffer_;
 }
 
@@ -130,7 +130,8 @@ pjrt::Buffer upload_words(int device, const std::vector<uint32_t>& words) {
 
 void download_unchecked(const ir::Value& value, void* destination) {
   const AllocationPtr allocation = current_allocation(value);
-  if (Rehearsal* rehearsal = Rehearsal::current(); rehearsal != nullptr && !allocation->is_real()) {
+  if (Rehearsal* rehearsal = Rehearsal::current();
+      rehearsal != nullptr && Rehearsal::is_stand_in(value)) {
     std::unique_lock lock(launch_mutex());
     const ir::Value real = rehearsal->reveal(value);
     lock.unlock();

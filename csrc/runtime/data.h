@@ -16,8 +16,7 @@ class Allocation {
   Allocation& operator=(const Allocation&) = delete;
   ~Allocation();
 
-  // False for the stand-ins of a Rehearsal, whose `buffer` throws.
-  bool is_real() const { return static_cast<bool>(buffer_); }
+  // Throws for the stand-ins of a Rehearsal.
   const pjrt::Buffer& buffer() const;
   int device() const { return device_; }
   // With padding, which follows the elements along each axis.
@@ -36,7 +35,7 @@ struct Data : ir::Resource {
   // Replaced when a program wants other padding, and dropped when it is donated.
   std::shared_ptr<const Allocation> allocation;
   Doubts doubts;
-  bool uploaded = false;
+  bool uploaded = false, stands_in = false;
   // For a stand-in, what computes it from real data; optional.
   ir::Value known;
 };

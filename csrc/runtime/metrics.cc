@@ -69,6 +69,15 @@ void MemoryUse::reset_totals() {
   for (Amount* amount : {&use_.bytes, &use_.buffers}) amount->allocated = amount->freed = 0;
 }
 
+void MemoryUse::forget_since(const Snapshot& earlier) {
+  const std::scoped_lock lock(mutex_);
+  for (const auto field : {&Snapshot::bytes, &Snapshot::buffers}) {
+    const int64_t current = (use_.*field).current;
+    use_.*field = earlier.*field;
+    (use_.*field).current = current;
+  }
+}
+
 MemoryUse::Snapshot MemoryUse::snapshot() {
   const std::scoped_lock lock(mutex_);
   return use_;

@@ -44,6 +44,8 @@ class MemoryUse {
   void borrow(int64_t bytes);
   void reset_peak();
   void reset_totals();
+  // Takes the peaks and totals back to what they were.
+  void forget_since(const Snapshot& earlier);
   Snapshot snapshot();
 
  private:

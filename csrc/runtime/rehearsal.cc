@@ -3,9 +3,12 @@
 #include "ir/close.h"
 #include "ir/flops.h"
 #include "pjrt/compile_options.h"
+#include "runtime/backend.h"
+#include "runtime/execute.h"
 #include "runtime/group.h"
 #include "runtime/invocation.h"
 #include "runtime/metrics.h"
+#include "runtime/slot.h"
 #include "target/foreign.h"
 
 namespace tpu::runtime {
@@ -41,8 +44,9 @@ std::vector<Value> known_values(const ir::Trace& trace, const std::vector<const 
   for (const Node* node : trace.nodes()) {
     Value& value = known.emplace_back();
     if (node->op == ir::Op::Data) {
-      const Node* given = *input++;
-      value = data_of(given).allocation->is_real() ? Value(given) : data_of(given).known;
+      const Data& given = data_of(*input++);
+      value = given.stands_in ? given.known
+                              : make_data(given.allocation, node->dtype, node->shape, given.doubts);
       continue;
     }
     if (node->op == ir::Op::Collective || !Rehearsal::is_small(Value(node).bytes())) continue;
@@ -51,7 +55,8 @@ std::vector<Value> known_values(const ir::Trace& trace, const std::vector<const 
       operands.push_back(known[ir::Trace::position(operand.node())]);
     if (!std::ranges::all_of(operands, &Value::operator bool)) continue;
     const ir::OriginScope origin(node->origin);
-    value = with_operands(*node, std::move(operands));
+    // Leaves are copied too: tracing them again would spoil the trace of a compiled function.
+    value = ir::make(node->op, node->dtype, node->shape, std::move(operands), node->attributes);
   }
   return known;
 }
@@ -63,16 +68,29 @@ std::atomic<Rehearsal*> Rehearsal::current_{nullptr};
 void Rehearsal::begin(int64_t ranks) {
   // It is never freed, since other threads look at it without a lock.
   static auto& only = *new Rehearsal;
-  const std::scoped_lock lock(launch_mutex());
-  TPU_REQUIRE(current() == nullptr, "a run is already being planned; plans cannot be nested");
-  ++only.number_;
-  only.ranks_ = ranks;
-  current_ = &only;
+  // Real work that is pending would get stand-ins, and other threads may add some during a cut.
+  for (bool pending = true; pending;) {
+    for (int device = 0; device < device_count(); ++device) cut(device);
+    const std::scoped_lock lock(launch_mutex());
+    TPU_REQUIRE(current() == nullptr, "a run is already being planned; plans cannot be nested");
+    ++only.number_;
+    only.ranks_ = ranks;
+    only.real_use_.clear();
+    current_ = &only;
+    pending = false;
+    for (int device = 0; device < device_count(); ++device) {
+      pending = pending || !PendingSlots(device).nodes().empty();
+      only.real_use_.push_back(MemoryUse::of(device).snapshot());
+    }
+    if (pending) current_ = nullptr;
+  }
 }
 
 void Rehearsal::end() {
   const std::scoped_lock lock(launch_mutex());
   if (Rehearsal* ended = current_.exchange(nullptr)) {
+    for (int device = 0; device < std::ssize(ended->real_use_); ++device)
+      MemoryUse::of(device).forget_since(ended->real_use_[device]);
     ended->log = {};
     ended->programs_.clear();
     ended->indices_.clear();
@@ -82,6 +100,7 @@ void Rehearsal::end() {
 Value Rehearsal::stand_in(int device, ir::DType dtype, const ir::Dims& shape, Value known) {
   Value value = make_data(std::make_shared<Allocation>(pjrt::Buffer(), device, dtype, shape), dtype,
                           shape, {});
+  data_of(value.node()).stands_in = true;
   data_of(value.node()).known = std::move(known);
   return value;
 }

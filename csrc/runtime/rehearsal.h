@@ -8,6 +8,7 @@
 #include "ir/collective.h"
 #include "ir/trace.h"
 #include "runtime/data.h"
+#include "runtime/metrics.h"
 
 namespace tpu::runtime {
 
@@ -42,6 +43,9 @@ class Rehearsal {
   // A ready value. If it is small and `known` computes it from real data, it can be read.
   static ir::Value stand_in(int device, ir::DType dtype, const ir::Dims& shape,
                             ir::Value known = {});
+  static bool is_stand_in(const ir::Value& value) {
+    return value && is_ready(value) && data_of(value.node()).stands_in;
+  }
   static bool is_small(int64_t bytes) { return bytes <= int64_t{16} << 20; }
 
   // As Invocation::launch.
@@ -62,6 +66,7 @@ class Rehearsal {
   static std::atomic<Rehearsal*> current_;
   int32_t number_ = 0;
   int64_t ranks_ = 1;
+  std::vector<MemoryUse::Snapshot> real_use_;
   std::vector<Program> programs_;
   std::unordered_map<Hash, int64_t> indices_;
 };

@@ -30,8 +30,12 @@ Slot::~Slot() {
   old = exchange({});
 }
 
+bool Slot::is_writable() const {
+  return Rehearsal::current() == nullptr || rehearsal_ == Rehearsal::number();
+}
+
 void Slot::require_writable() const {
-  TPU_REQUIRE(Rehearsal::current() == nullptr || rehearsal_ == Rehearsal::number(),
+  TPU_REQUIRE(is_writable(),
               "a step that is being planned cannot write to a real tensor. Give it to plan as an "
               "argument, or within one, so that it is copied");
 }
@@ -41,6 +45,9 @@ ir::Value Slot::get() const {
   const std::scoped_lock lock(mutex);
   ++uses;
   if (failure_) std::rethrow_exception(failure_);
+  // Once in a real program, it would spoil whatever was updated from it.
+  TPU_REQUIRE(rehearsal_ == 0 || Rehearsal::current() != nullptr || !Rehearsal::is_stand_in(value_),
+              "this tensor was made while a run was being planned, so it has no values");
   return value_;
 }
 
@@ -50,8 +57,8 @@ std::exception_ptr Slot::failure() const {
 }
 
 void Slot::set(ir::Value value) {
-  require_writable();
   const std::scoped_lock lock(mutex);
+  require_writable();
   value = exchange(std::move(value));
 }
 
@@ -65,7 +72,7 @@ void Slot::spoil(std::exception_ptr failure) {
 
 void Slot::replace(const ir::Value& expected, ir::Value value) {
   const std::scoped_lock lock(mutex);
-  if (value_.node() == expected.node()) value = exchange(std::move(value));
+  if (value_.node() == expected.node() && is_writable()) value = exchange(std::move(value));
 }
 
 ir::Value Slot::exchange(ir::Value value) {

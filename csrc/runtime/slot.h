@@ -34,6 +34,7 @@ class Slot {
  private:
   friend class PendingSlots;
 
+  bool is_writable() const;
   // Needs the lock. Returns the old value, to be destroyed outside it.
   ir::Value exchange(ir::Value value);
 

@@ -34,8 +34,9 @@ Value attention(const Node& node, const Values& operands, bool saves_statistics)
   const Attention in = Attention::of(node, operands);
   // The expansion that gives the statistics for a backward pass gives the output too.
   if (Attention::result_of(node) != Attention::Result::Output || !kernels_read(in.query) ||
-      (saves_statistics && in.query.size(2) > kFewQueries) || in.query_segments ||
-      in.behind != Attention::kUnlimited || (in.ahead != 0 && in.ahead != Attention::kUnlimited)) {
+      in.key.numel() == 0 || (saves_statistics && in.query.size(2) > kFewQueries) ||
+      in.query_segments || in.behind != Attention::kUnlimited ||
+      (in.ahead != 0 && in.ahead != Attention::kUnlimited)) {
     return {};
   }
   // A long bias may be an expression that the tiled expansion never has to store.
@@ -66,7 +67,7 @@ Value sort_keys(Value x) {
     x = widen(x);
     const DType bits = width(x.dtype()) == 8 ? DType::S64 : DType::S32;
     const Value size = bitcast(abs(x), bits);
-    x = where(isnan(x), highest(bits), where(x < 0, -size, size));
+    x = where(isnan(x), highest(bits), where(bitcast(x, bits) < 0, -size, size));
   }
   if (!is(x.dtype(), kSigned)) return convert(x, DType::U64);
   // Counting from the least number leaves the upper bytes of narrower dtypes zero.

@@ -4,17 +4,13 @@ import argparse
 import dataclasses
 import os
 import sys
+import traceback
 
 import torch
 
+from torch_tpu._arguments import positive
+
 _DTYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
-
-
-def _positive(text: str) -> int:
-    digits = text.strip().replace(",", "").replace("_", "")
-    if not digits.isdecimal() or int(digits) == 0:
-        raise argparse.ArgumentTypeError(f"expected a whole number from 1, but got {text!r}")
-    return int(digits)
 
 
 def _dtype(text: str) -> torch.dtype:
@@ -29,13 +25,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", help="a name on the Hugging Face Hub, a folder or a config.json")
     add("--target", default="v6e-1", help="a slice such as v6e-8 (default: v6e-1)")
-    add("--batch", type=_positive, default=1, help="sequences on the whole slice (default: 1)")
-    add("--sequence", type=_positive, default=1024, help="tokens in each (default: 1024)")
+    add("--batch", type=positive, default=1, help="sequences on the whole slice (default: 1)")
+    add("--sequence", type=positive, default=1024, help="tokens in each (default: 1024)")
     add("--dtype", type=_dtype, default=torch.bfloat16, help="of the weights (default: bfloat16)")
     add("--train", action="store_true", help="plan a training step with AdamW, not decoding")
     add("--checkpointing", action="store_true", help="with --train, recompute each layer")
-    add("--tensor", type=_positive, metavar="N", help="shard the layers over N chips")
-    add("--experts", type=_positive, metavar="N", help="shard the experts over N chips")
+    add("--tensor", type=positive, metavar="N", help="shard the layers over N chips")
+    add("--experts", type=positive, metavar="N", help="shard the experts over N chips")
     add(
         "--fsdp",
         action="store_true",
@@ -79,6 +75,10 @@ def run(options: argparse.Namespace) -> int:
         return 2
     except (ValueError, RuntimeError) as error:
         print(f"torch-tpu plan: {error}", file=sys.stderr)
+        return 2
+    except Exception:
+        # Python's own status would read as a verdict.
+        traceback.print_exc()
         return 2
     plan = dataclasses.replace(plan, description=request.describe(target))
     print(plan.to_json() if options.json else plan)

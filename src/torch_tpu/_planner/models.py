@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import transformers as hf
 from transformers.distributed import DistributedConfig
+from transformers.initialization import no_tie_weights
 
 from torch_tpu import _C
 from torch_tpu._planner import stand_ins
@@ -109,7 +110,8 @@ class Request:
         )
 
     def _build_model(self, layout: Layout) -> Any:
-        with torch.device("meta"):
+        # In the order of from_pretrained, which ties weights once they are sharded.
+        with torch.device("meta"), no_tie_weights():
             model = hf.AutoModelForCausalLM.from_config(self.config, dtype=self.dtype)
         model.train(self.train)
         if self.checkpointing:
@@ -126,8 +128,7 @@ class Request:
             _, _, mesh = model.prepare_distribute_model(sharding)
             model = model.maybe_distribute_model(model, sharding, mesh)
         model.to_empty(device="tpu")
-        if layout.ranks == layout.group:
-            model.tie_weights()
+        model.tie_weights()
         for tensor in (*model.parameters(), *model.buffers()):
             _C.make_unknown(stand_ins.local(tensor))
         return model

@@ -64,12 +64,14 @@ def rehearsing(target: Target, ranks: int) -> Iterator[None]:
         stack.enter_context(torch.random.fork_rng(range(_C.device_count()), device_type="tpu"))
         _C.begin_rehearsal(ranks)
         stack.callback(_C.end_rehearsal)
+        if ranks > 1:
+            # Each process group wraps the hook in one that names the rank.
+            stack.callback(setattr, sys, "excepthook", sys.excepthook)
+            dist.init_process_group("tpu:tpu_dist", store=HashStore(), rank=0, world_size=ranks)
+            stack.callback(dist.destroy_process_group)
         # What is still pending would otherwise be launched in earnest.
         stack.callback(_C.cut)
         stack.callback(gc.collect)
-        if ranks > 1:
-            dist.init_process_group("tpu:tpu_dist", store=HashStore(), rank=0, world_size=ranks)
-            stack.callback(dist.destroy_process_group)
         current_target = target
         try:
             yield
@@ -112,13 +114,12 @@ def _compile(program: int, target: Target, traced: Figures) -> Figures:
     try:
         return traced | _C.compile_rehearsed(program, target.name)
     except torch.OutOfMemoryError as error:
-        used = re.search(
-            r"[Uu]sed ([\d.]+)([KMGT]) of [\d.]+[KMGT] hbm|\(([\d.]+)([KMGT])\) exceeds", str(error)
-        )
-        if "hbm" not in str(error).lower():
+        if "CompileTimeHbmOom" not in str(error):
             raise
-        amount, unit = (x for x in used.groups() if x) if used else ("0", "K")
-        needed = max(float(amount) * 1024 ** (1 + "KMGT".index(unit)), target.device.memory + 1)
+        said = re.search(r"\(([\d.]+)([GT])\) exceeds", str(error))
+        needed = (
+            float(said[1]) * {"G": 2**30, "T": 2**40}[said[2]] if said else target.device.memory
+        )
         held = traced["arguments"] + traced["results"] - traced["aliased"]
         return traced | {"temporaries": max(needed - held, 0), "refused": 1}
 

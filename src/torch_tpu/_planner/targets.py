@@ -54,12 +54,16 @@ def find(name: str) -> Target:
 
 
 def larger_than(target: Target) -> list[Target]:
-    """Those that might hold what `target` cannot, by their total memory."""
+    """Those that might hold what `target` cannot, by their chips, its own generation first."""
     return sorted(
         (
             other
             for other in known()
             if other.devices > target.devices or other.device.memory > target.device.memory
         ),
-        key=lambda other: other.devices * other.device.memory,
+        key=lambda other: (
+            other.devices,
+            other.generation != target.generation,
+            other.device.memory,
+        ),
     )
