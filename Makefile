@@ -5,11 +5,11 @@ BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 export TPU_SKIP_MDS_QUERY := 1
 
-CXX_FILES := $(shell find csrc -name '*.cc' -o -name '*.h')
+CXX_FILES := $(shell find csrc tests -name '*.cc' -o -name '*.h')
 LIBTPU := $(shell grep -o 'libtpu==[0-9.]*' pyproject.toml)
 PYTEST := $(BIN)/python -m pytest -q -n $(JOBS) --dist loadfile
 
-.PHONY: setup demo test test-slow conformance lint format bench clean
+.PHONY: setup demo test test-slow conformance compat fuzz sanitize lint format bench clean
 
 setup: build/installed .venv/libtpu
 
@@ -26,7 +26,8 @@ setup: build/installed .venv/libtpu
 
 build/installed: .venv/ready pyproject.toml CMakeLists.txt $(CXX_FILES)
 	TORCH_DEVICE_BACKEND_AUTOLOAD=0 CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) \
-	  $(BIN)/pip install --quiet --no-build-isolation --no-deps --config-settings build-dir=build -e .
+	  $(BIN)/pip install --quiet --no-build-isolation --no-deps -e . \
+	  --config-settings build-dir=build --config-settings cmake.define.TORCH_TPU_TESTS=ON
 	touch $@
 
 demo: setup
@@ -44,6 +45,20 @@ conformance: setup
 	PYTHONPATH=tests $(BIN)/python -m conformance --jobs $(JOBS) \
 	  $(if $(ONLY),--again all -- "$$ONLY",--page docs/coverage.md)
 
+# Compiling is nearly all the cost of these two, so XLA generates plainer code, three times as fast.
+compat fuzz: export XLA_FLAGS := --xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false
+compat fuzz: export TORCH_TPU_CACHE_DIR := off
+compat fuzz: export OMP_NUM_THREADS := 1
+
+compat: setup
+	$(BIN)/torch-tpu compat models --out build/compat --jobs $(JOBS)
+
+fuzz: setup
+	PYTHONPATH=tests TORCH_TPU_FALLBACK=error $(BIN)/python -m fuzz --jobs $(JOBS)
+
+sanitize: setup
+	$(BIN)/python tools/sanitize.py --jobs $(JOBS) build
+
 lint: setup
 	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
 	$(BIN)/ruff format --check --quiet
@@ -56,12 +71,19 @@ format: .venv/ready
 	$(BIN)/ruff format --quiet
 	$(BIN)/ruff check --quiet --fix
 
-bench: setup
-	$(BIN)/python benchmarks/decode.py
+build/peers/ready: benchmarks/requirements-peers.txt
+	$(PYTHON) -m venv build/peers
+	build/peers/bin/pip install --quiet -r $<
+	touch $@
+
+bench: setup build/peers/ready
+	$(BIN)/python benchmarks/peers.py --peer-python build/peers/bin/python --chart docs/speed.svg
+	$(BIN)/python benchmarks/growth.py
 	$(BIN)/python benchmarks/compiles.py
 	$(BIN)/python benchmarks/compiled.py
 	$(BIN)/python benchmarks/scaling.py
 	$(BIN)/python benchmarks/attention_and_experts.py
+	$(BIN)/python benchmarks/against_jax.py
 
 clean:
 	rm -rf build

@@ -11,6 +11,8 @@ from torch.utils._pytree import tree_map_only
 
 EXACT = {"rtol": 0, "atol": 0}
 EXPERTS_REPOSITORY = pathlib.Path(__file__).parents[1] / "kernels" / "experts"
+BUILD = pathlib.Path(__file__).parents[1] / "build"
+STRICT_PLUGIN = BUILD / "libstrict_plugin.so"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 

@@ -156,15 +156,18 @@ def test_a_refusal_by_the_tpu_compiler_raises_and_spares_other_tensors(verified)
         small.cpu()
     assert small.tolist() == [2, 2, 2]
     with pytest.raises(torch.OutOfMemoryError):
-        too_large.sum()
+        too_large.sum().item()
 
 
 def test_an_allocation_beyond_memory_raises_and_the_process_carries_on(unverified):
+    weights = torch.ones(2).to("tpu")
+    weights += 1
+    too_large = torch.ones(torch.tpu.mem_get_info()[1] * 2, device="tpu")
     with pytest.raises(torch.OutOfMemoryError):
-        too_large = torch.ones(1 << 46, device="tpu")
         torch.tpu.synchronize()
-    del too_large
-    assert torch.ones(2, device="tpu").sum().item() == 2
+    assert weights.tolist() == [2, 2]
+    with pytest.raises(torch.OutOfMemoryError):
+        too_large[0].item()
 
 
 def test_exit_with_work_in_flight_is_clean():

@@ -8,10 +8,9 @@ import subprocess
 import sys
 
 import torch
-from support import run_python
+from support import STRICT_PLUGIN, run_python
 from torch.profiler import ProfilerActivity, profile
 
-from torch_tpu import _registration
 from torch_tpu.__main__ import main
 
 
@@ -63,11 +62,7 @@ PROFILED = """
 
 
 def test_the_plugins_own_profile_is_saved_for_xprof(tmp_path):
-    real, double = pathlib.Path(_registration.find_plugins()["cpu"]), tmp_path / "double.so"
-    source = pathlib.Path(__file__).with_name("profiled_plugin.c")
-    flags = ["-shared", "-fPIC", f"-I{real.parent / 'include'}", f'-DCPU_PLUGIN="{real}"']
-    subprocess.run(["cc", *flags, source, "-o", double], check=True)
-    run_python(PROFILED, TORCH_TPU_PLATFORM=double, TORCH_TPU_PROFILE_DIR=tmp_path)
+    run_python(PROFILED, TORCH_TPU_PLATFORM=STRICT_PLUGIN, TORCH_TPU_PROFILE_DIR=tmp_path)
     [saved] = tmp_path.glob("plugins/profile/*/*.xplane.pb")
     assert saved.read_text() == "create start stop"
 

@@ -11,6 +11,7 @@
 #include "device/registration.h"
 #include "runtime/backend.h"
 #include "runtime/execute.h"
+#include "runtime/interrupt.h"
 #include "runtime/launch.h"
 
 namespace tpu::device {
@@ -36,7 +37,9 @@ class Event {
 
   bool finished() { return !launch() || launch()->finished(); }
   void wait() {
-    if (launch()) launch()->throw_if_unreported();
+    if (!launch()) return;
+    runtime::interruptibly([this] { launch()->await(); });
+    launch()->throw_if_unreported();
   }
   Clock::time_point time() const { return time_.get(); }
 

@@ -7,6 +7,7 @@
 #include "device/convert.h"
 #include "runtime/backend.h"
 #include "runtime/execute.h"
+#include "runtime/interrupt.h"
 
 namespace tpu::device {
 
@@ -16,7 +17,9 @@ void finish_op(c10::DeviceIndex device, uint32_t op) {
   thread_local int watched_pass = -1;
   const int pass = torch::autograd::get_current_graph_task_id();
   if (pass >= 0 && std::exchange(watched_pass, pass) != pass) {
-    torch::autograd::Engine::get_default_engine().queue_callback(cut_all);
+    // Python handles signals on the thread that waits for the pass, so this one just lets it go.
+    torch::autograd::Engine::get_default_engine().queue_callback(
+        [] { runtime::unless_interrupted(cut_all); });
   }
   translate_errors([&] { runtime::finish_op(device, op); });
 }

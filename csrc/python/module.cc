@@ -13,6 +13,7 @@
 #include "runtime/data.h"
 #include "runtime/execute.h"
 #include "runtime/flash_exporter.h"
+#include "runtime/interrupt.h"
 #include "runtime/metrics.h"
 #include "target/flash.h"
 
@@ -25,6 +26,11 @@ void tell_python(const runtime::Report& report) {
   py::module_::import("torch_tpu._reports").attr(compiled ? "compiled" : "warn")(report.text);
 }
 
+void handle_signals() {
+  const py::gil_scoped_acquire lock;
+  if (PyErr_CheckSignals() != 0) throw py::error_already_set();
+}
+
 void register_backend(std::map<std::string, std::string> plugins,
                       std::vector<std::string> flash_command,
                       std::vector<std::string> flash_files) {
@@ -32,17 +38,31 @@ void register_backend(std::map<std::string, std::string> plugins,
                              std::move(flash_files)};
   target::set_flash_exporter(runtime::export_flash_kernel);
   runtime::set_report_listener(tell_python);
+  runtime::set_signal_handler(handle_signals);
   device::register_backend();
 }
 
-// XLA's threads must be idle before the C++ runtime is torn down under them.
+// XLA's threads must be idle before the C++ runtime is torn down under them. Work that the user
+// interrupted is not waited for: the process then leaves once Python has, and tears nothing down.
 void shut_down() {
   runtime::set_report_listener(nullptr);
   if (!runtime::started() || runtime::in_bad_fork()) return;
   device::wait_for_autograd_threads();
+  bool busy = runtime::has_detached_work();
   for (int device = 0; device < runtime::device_count(); ++device) {
-    runtime::LaunchQueue::of(device).forget_errors();
+    runtime::LaunchQueue& queue = runtime::LaunchQueue::of(device);
+    const runtime::LaunchPtr newest = queue.newest();
+    if (runtime::was_ever_interrupted() && newest && !newest->finished()) {
+      busy = true;
+    } else {
+      queue.forget_errors();
+    }
   }
+  const auto leave = [](int status, void* /*unused*/) {
+    std::fflush(nullptr);
+    std::_Exit(status);
+  };
+  if (busy) on_exit(leave, nullptr);
 }
 
 py::dict metrics() {

@@ -2,6 +2,7 @@
 
 #include "runtime/backend.h"
 #include "runtime/capture.h"
+#include "runtime/interrupt.h"
 #include "runtime/metrics.h"
 #include "runtime/rehearsal.h"
 #include "runtime/timeline.h"
@@ -35,12 +36,25 @@ AllocationPtr allocate_from_host(int device, const void* source, ir::DType dtype
 
 void copy_to_host(const Allocation& allocation, void* destination) {
   if (allocation.bytes() == 0) return;
-  // The wait for the program would pass for part of the transfer.
-  if (timeline::is_on()) allocation.buffer().ready().wait();
+  // A copy cannot be called off. So a small one, which is worth queueing behind its program, goes
+  // to memory that outlives an interrupt. In a profile the wait would pass for part of the copy.
+  constexpr int64_t kSmallBytes = 64 << 10;
+  const bool is_queued = allocation.bytes() <= kSmallBytes && !timeline::is_on();
+  if (!is_queued) await(allocation.buffer().ready());
   const timeline::Scope span(timeline::Track::Transfers, "to the host", allocation.device(),
                              allocation.bytes());
   const std::span bytes(static_cast<std::byte*>(destination), allocation.bytes());
-  allocation.buffer().to_host(bytes, allocation.shape().size()).wait();
+  const auto staged = std::make_shared<std::vector<std::byte>>(is_queued ? bytes.size() : 0);
+  const pjrt::Event copied =
+      allocation.buffer().to_host(is_queued ? *staged : bytes, allocation.shape().size());
+  try {
+    if (is_queued) await(copied);
+  } catch (...) {
+    copied.on_ready([staged] {});
+    throw;
+  }
+  copied.wait();
+  std::ranges::copy(*staged, bytes.begin());
   metrics().bytes_to_host += allocation.bytes();
 }
 
@@ -138,8 +152,10 @@ void download_unchecked(const ir::Value& value, void* destination) {
     return real ? download(real, destination) : void(std::memset(destination, 0, value.bytes()));
   }
   try {
-    copy_to_host(*allocation, value.shape(), value.dtype(), static_cast<std::byte*>(destination),
-                 value.shape());
+    interruptibly([&] {
+      copy_to_host(*allocation, value.shape(), value.dtype(), static_cast<std::byte*>(destination),
+                   value.shape());
+    });
   } catch (const Error&) {
     LaunchQueue::of(allocation->device()).forget_errors();
     throw;

@@ -8,6 +8,7 @@
 #include "runtime/capture.h"
 #include "runtime/cut_policy.h"
 #include "runtime/data.h"
+#include "runtime/interrupt.h"
 #include "runtime/invocation.h"
 #include "runtime/metrics.h"
 #include "runtime/rehearsal.h"
@@ -80,8 +81,8 @@ bool spoil_collectives(int device, const std::exception_ptr& failure) {
 }
 
 // After a failure, halves the outputs until those at fault stand alone. Every attempt is a
-// compile, so past a budget whole groups are given up.
-void salvage(int device, const std::exception_ptr& failure) {
+// compile, so past a budget whole groups are set aside.
+void salvage(int device) {
   int attempts_left = 24;
   std::vector<Value> outputs;
   {
@@ -92,7 +93,7 @@ void salvage(int device, const std::exception_ptr& failure) {
   for (; !failed.empty(); failed.pop_front()) {
     const std::span<const Value> group = failed.front();
     if (group.size() <= 1 || attempts_left <= 0) {
-      for (const Value& output : group) PendingSlots(device).spoil(output.node(), failure);
+      for (const Value& output : group) PendingSlots(device).set_aside(output.node());
       continue;
     }
     for (const auto half : {group.first(group.size() / 2), group.subspan(group.size() / 2)}) {
@@ -108,30 +109,35 @@ void salvage(int device, const std::exception_ptr& failure) {
   }
 }
 
+void launch_all(int device) {
+  const std::scoped_lock lock(launch_mutex());
+  if (const auto [ops, since] = CutPolicy::of(device).reset(); since != 0)
+    timeline::add(
+        {timeline::Track::Recording, str("record ", ops, " ops"), device, since, timeline::now()});
+  std::list<Slot> due;
+  std::list<Slot>& all = assertions();
+  for (auto slot = all.begin(); slot != all.end();) {
+    slot->device() == device ? due.splice(due.end(), all, slot++) : void(++slot);
+  }
+  try {
+    launch(device, nullptr);
+  } catch (const Interrupted&) {
+    all.splice(all.begin(), due);
+    throw;
+  } catch (const std::exception&) {
+    const Interruptibility never(false);
+    // Without its collectives, the rest may well run at the next cut.
+    if (!spoil_collectives(device, std::current_exception())) salvage(device);
+    throw;
+  }
+}
+
 }  // namespace
 
 void cut(int device) {
   require_not_forked();
   Capture::forbid_read();
-  {
-    const std::scoped_lock lock(launch_mutex());
-    if (const auto [ops, since] = CutPolicy::of(device).reset(); since != 0)
-      timeline::add({timeline::Track::Recording, str("record ", ops, " ops"), device, since,
-                     timeline::now()});
-    std::list<Slot> due;
-    std::list<Slot>& all = assertions();
-    for (auto slot = all.begin(); slot != all.end();) {
-      slot->device() == device ? due.splice(due.end(), all, slot++) : void(++slot);
-    }
-    try {
-      launch(device, nullptr);
-    } catch (const std::exception&) {
-      // Without its collectives, the rest may well run at the next cut.
-      if (!spoil_collectives(device, std::current_exception()))
-        salvage(device, std::current_exception());
-      throw;
-    }
-  }
+  interruptibly([device] { launch_all(device); });
   deliver_reports();
 }
 

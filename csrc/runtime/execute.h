@@ -9,7 +9,7 @@
 namespace tpu::runtime {
 
 // Launches one program for all that the slots of `device` have pending, and does not wait.
-// If that fails, what can still be computed is, the other slots are spoiled, and this throws.
+// If that fails, what can still be computed is, the other slots are set aside, and this throws.
 void cut(int device);
 // Cuts, waits, and throws any error that has not been thrown yet.
 void synchronize(int device);

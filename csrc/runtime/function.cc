@@ -4,6 +4,7 @@
 
 #include "ir/close.h"
 #include "runtime/data.h"
+#include "runtime/interrupt.h"
 #include "runtime/invocation.h"
 #include "runtime/metrics.h"
 #include "runtime/rehearsal.h"
@@ -69,7 +70,7 @@ void Function::call(const std::vector<Slot*>& arguments, const std::vector<Slot*
     if (key.high >= 0) scalars[key.high] = static_cast<uint32_t>(bits >> 32);
   }
   if (trace_->outputs().empty()) return;
-  {
+  interruptibly([&] {
     const std::scoped_lock lock(launch_mutex());
     std::vector<Value> held;
     std::vector<const Node*> inputs;
@@ -85,8 +86,7 @@ void Function::call(const std::vector<Slot*>& arguments, const std::vector<Slot*
     }
     Rehearsal* rehearsal = Rehearsal::current();
     std::optional<Invocation> invocation;
-    if (rehearsal == nullptr)
-      invocation.emplace(device_, *trace_, inputs, std::move(scalars), flags_);
+    if (rehearsal == nullptr) invocation.emplace(device_, *trace_, inputs, scalars, flags_);
 
     const PendingSlots slots(device_);
     std::vector<bool> donatable = trace_->donatable();
@@ -98,7 +98,7 @@ void Function::call(const std::vector<Slot*>& arguments, const std::vector<Slot*
         invocation ? invocation->launch(donatable)
                    : rehearsal->launch(device_, *trace_, inputs, donatable, flags_);
     for (size_t i = 0; i < results.size(); ++i) slots.set(*results[i], outputs[output_of_[i]]);
-  }
+  });
   deliver_reports();
 }
 

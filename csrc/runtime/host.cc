@@ -48,6 +48,7 @@ HostMemory host_memory() {
   int64_t kilobytes = 0;
   for (std::string field; info >> field >> kilobytes; std::getline(info, rest)) {
     if (field == "MemAvailable:") memory.available = kilobytes * 1024;
+    if (field == "SwapFree:") memory.free_swap = kilobytes * 1024;
     if (field == "MemTotal:") memory.total = kilobytes * 1024;
   }
   return memory;

@@ -17,6 +17,7 @@ Hash own_fingerprint();
 struct HostMemory {
   int64_t available;
   int64_t total;
+  int64_t free_swap;
 };
 HostMemory host_memory();
 

@@ -1,7 +1,9 @@
 #include "runtime/invocation.h"
 
 #include "runtime/backend.h"
+#include "runtime/block_cache.h"
 #include "runtime/data.h"
+#include "runtime/host.h"
 #include "runtime/lockstep.h"
 #include "runtime/metrics.h"
 
@@ -11,9 +13,38 @@ using ir::Node;
 using ir::Trace;
 using ir::Value;
 
+namespace {
+
+// The CPU plugin allocates once a program has its inputs. A failure would then take those with it,
+// if the system did not kill the process first.
+void require_host_memory(int device, const Program& program, const Trace& trace) {
+  constexpr int64_t kNegligibleBytes = 256 << 20;
+  const auto bytes = [&](int64_t result) {
+    return ir::product(program.result_shapes[result]) * width(trace.outputs()[result].dtype());
+  };
+  int64_t needed = program.temporary_bytes;
+  for (int64_t result = 0; result < std::ssize(trace.outputs()); ++result) needed += bytes(result);
+  for (const int64_t result : program.donations) needed -= result < 0 ? 0 : bytes(result);
+  const auto free_bytes = [] {
+    const HostMemory memory = host_memory();
+    return memory.total == 0 ? INT64_MAX : memory.available + memory.free_swap;
+  };
+  if (needed <= kNegligibleBytes || needed <= free_bytes()) return;
+  if (const LaunchPtr newest = LaunchQueue::of(device).newest()) newest->await();
+  release_cached_blocks();
+  if (const int64_t free = free_bytes(); needed > free) {
+    throw Error(ErrorKind::OutOfMemory,
+                str("device \"tpu\" is out of memory: a program needs ", needed >> 20,
+                    " MB more, and the host has ", free >> 20, " MB free"));
+  }
+}
+
+}  // namespace
+
 Invocation::Invocation(int device, const Trace& trace, const std::vector<const Node*>& inputs,
                        std::vector<uint32_t> scalars, const pjrt::Options& flags)
-    : device_(device),
+    : interruptibility_(Interruptibility::current() && trace.collectives().empty()),
+      device_(device),
       trace_(trace),
       inputs_(inputs),
       choice_(trace.collectives().empty() ? Chooser::get().choose(trace, flags)
@@ -32,6 +63,8 @@ Invocation::Invocation(int device, const Trace& trace, const std::vector<const N
     arguments_.push_back(scalars_.get());
   }
   LaunchQueue::of(device).make_room();
+  if (Backend::get().target().platform == target::Platform::Cpu)
+    require_host_memory(device, *choice_.program, trace);
 }
 
 std::vector<Value> Invocation::launch(const std::vector<bool>& donatable) {

@@ -2,6 +2,7 @@
 
 #include "runtime/chooser.h"
 #include "runtime/data.h"
+#include "runtime/interrupt.h"
 
 namespace tpu::runtime {
 
@@ -19,6 +20,8 @@ class Invocation {
  private:
   std::vector<Doubts> trace_doubts(const LaunchPtr& launch) const;
 
+  // The other ranks would not agree on a program a second time.
+  Interruptibility interruptibility_;
   int device_;
   const ir::Trace& trace_;
   const std::vector<const ir::Node*>& inputs_;

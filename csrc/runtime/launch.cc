@@ -1,6 +1,7 @@
 #include "runtime/launch.h"
 
 #include "runtime/backend.h"
+#include "runtime/interrupt.h"
 
 namespace tpu::runtime {
 namespace {
@@ -47,6 +48,10 @@ bool Launch::finished() const {
   return settled_ || (done_.ready() && (!flags_ready_ || flags_ready_.ready()));
 }
 
+void Launch::await() const {
+  if (!settled_) runtime::await(done_);
+}
+
 void Launch::settle() {
   std::call_once(settling_, [this] {
     for (const pjrt::Event* event : {&flags_ready_, &done_}) {
@@ -91,6 +96,7 @@ void LaunchQueue::retire(size_t most_in_flight) {
   while (!in_flight_.empty() && (in_flight_.size() > most_in_flight || in_flight_[0]->finished())) {
     const LaunchPtr oldest = in_flight_[0];
     lock.unlock();
+    oldest->await();
     oldest->settle();
     lock.lock();
     if (in_flight_.empty() || in_flight_[0] != oldest) continue;  // Another thread retired it.
@@ -113,7 +119,7 @@ LaunchPtr LaunchQueue::newest() {
 }
 
 void LaunchQueue::drain() {
-  retire(0);
+  interruptibly([this] { retire(0); });
   std::unique_lock lock(mutex_);
   const LaunchPtr failed = std::exchange(failed_, nullptr);
   lock.unlock();

@@ -19,6 +19,8 @@ class Launch {
   ~Launch();
 
   bool finished() const;
+  // Waits for the program, unless it is interrupted.
+  void await() const;
   // Waits for the program and collects its errors, without throwing them.
   void settle();
   void on_finish(std::function<void()> callback) const { done_.on_ready(std::move(callback)); }

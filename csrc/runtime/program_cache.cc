@@ -5,6 +5,7 @@
 #include "pjrt/compile_options.h"
 #include "runtime/backend.h"
 #include "runtime/dump.h"
+#include "runtime/interrupt.h"
 #include "runtime/metrics.h"
 #include "runtime/progress.h"
 #include "runtime/settings.h"
@@ -49,6 +50,20 @@ Program deserialize(const Hash& key, std::string_view bytes) {
   program.result_shapes = read_shapes(header.at(0));
   program.executable = Backend::get().client().deserialize(entry.rest());
   return program;
+}
+
+std::future<pjrt::Executable> start_compiling(const Recipe& recipe, std::string stablehlo,
+                                              pjrt::Options flags) {
+  const auto task = std::make_shared<std::packaged_task<pjrt::Executable()>>(
+      [name = recipe.key.hex(), devices = recipe.devices, stablehlo = std::move(stablehlo),
+       flags = std::move(flags)]() mutable {
+        const Dump dump(name, stablehlo, flags);
+        return Backend::get().client().compile(std::move(stablehlo),
+                                               pjrt::compile_options(flags, devices));
+      });
+  std::future<pjrt::Executable> executable = task->get_future();
+  detach([task] { (*task)(); });
+  return executable;
 }
 
 }  // namespace
@@ -125,9 +140,13 @@ ProgramPtr ProgramCache::compile(const Recipe& recipe, const std::string& reason
   flags.insert(flags.end(), recipe.flags.begin(), recipe.flags.end());
   {
     const Progress progress(str("compiling ", lines, " lines: ", reason));
-    const Dump dump(recipe.key.hex(), stablehlo, flags);
-    program->executable = backend.client().compile(std::move(stablehlo),
-                                                   pjrt::compile_options(flags, recipe.devices));
+    // One compile that was interrupted is kept, since the same program usually comes again.
+    if (!compiling_.valid() || compiling_key_ != recipe.key) {
+      compiling_key_ = recipe.key;
+      compiling_ = start_compiling(recipe, std::move(stablehlo), std::move(flags));
+    }
+    await(compiling_);
+    program->executable = compiling_.get();
   }
   program->temporary_bytes = program->executable.temporary_bytes();
   const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;

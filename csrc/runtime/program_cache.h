@@ -1,5 +1,7 @@
 #pragma once
 
+#include <future>
+
 #include "ir/graph.h"
 #include "pjrt/client.h"
 #include "runtime/disk_cache.h"
@@ -54,6 +56,8 @@ class ProgramCache {
 
   RecentMap<Hash, ProgramPtr> memory_;
   DiskCache disk_;
+  Hash compiling_key_;
+  std::future<pjrt::Executable> compiling_;
 };
 
 }  // namespace tpu::runtime

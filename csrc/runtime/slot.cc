@@ -48,6 +48,7 @@ ir::Value Slot::get() const {
   // Once in a real program, it would spoil whatever was updated from it.
   TPU_REQUIRE(rehearsal_ == 0 || Rehearsal::current() != nullptr || !Rehearsal::is_stand_in(value_),
               "this tensor was made while a run was being planned, so it has no values");
+  if (!listed_ && is_pending(value_)) enlist();
   return value_;
 }
 
@@ -75,18 +76,26 @@ void Slot::replace(const ir::Value& expected, ir::Value value) {
   if (value_.node() == expected.node() && is_writable()) value = exchange(std::move(value));
 }
 
+void Slot::enlist() const {
+  if (listed_ || captured_) return;
+  List& list = pending[device_];
+  previous_ = std::exchange(list.last, const_cast<Slot*>(this));
+  next_ = nullptr;
+  (previous_ != nullptr ? previous_->next_ : list.first) = list.last;
+  listed_ = true;
+}
+
+void Slot::delist() const {
+  if (!std::exchange(listed_, false)) return;
+  List& list = pending[device_];
+  (previous_ != nullptr ? previous_->next_ : list.first) = next_;
+  (next_ != nullptr ? next_->previous_ : list.last) = previous_;
+}
+
 ir::Value Slot::exchange(ir::Value value) {
   ++uses;
-  List& list = pending[device_];
-  if (is_pending(value_) && !captured_) {
-    (previous_ != nullptr ? previous_->next_ : list.first) = next_;
-    (next_ != nullptr ? next_->previous_ : list.last) = previous_;
-  }
-  if (is_pending(value) && !captured_) {
-    previous_ = std::exchange(list.last, this);
-    next_ = nullptr;
-    (previous_ != nullptr ? previous_->next_ : list.first) = this;
-  }
+  delist();
+  if (is_pending(value)) enlist();
   failure_ = nullptr;
   return std::exchange(value_, std::move(value));
 }
@@ -111,6 +120,12 @@ void PendingSlots::spoil(const ir::Node* node, const std::exception_ptr& failure
     if (slot->value_.node() != node) continue;
     slot->exchange({});
     slot->failure_ = failure;
+  }
+}
+
+void PendingSlots::set_aside(const ir::Node* node) {
+  for (const Slot* slot = first(); slot != nullptr; slot = slot->next_) {
+    if (slot->value_.node() == node) slot->delist();
   }
 }
 

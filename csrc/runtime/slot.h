@@ -19,7 +19,7 @@ class Slot {
   ~Slot();
 
   int device() const { return device_; }
-  // Throws if the program that was to compute the value failed.
+  // Throws if the slot is spoiled. A value that was set aside becomes pending again.
   ir::Value get() const;
   // Null unless `get` would throw.
   std::exception_ptr failure() const;
@@ -35,6 +35,9 @@ class Slot {
   friend class PendingSlots;
 
   bool is_writable() const;
+  // Each needs the lock, and does nothing if it is done already.
+  void enlist() const;
+  void delist() const;
   // Needs the lock. Returns the old value, to be destroyed outside it.
   ir::Value exchange(ir::Value value);
 
@@ -43,8 +46,10 @@ class Slot {
   int32_t rehearsal_;
   ir::Value value_;
   std::exception_ptr failure_;
-  Slot* previous_ = nullptr;
-  Slot* next_ = nullptr;
+  // Its place among the pending slots of its device.
+  mutable bool listed_ = false;
+  mutable Slot* previous_ = nullptr;
+  mutable Slot* next_ = nullptr;
 };
 
 // Locks all slots, and gives access to those of one device that are pending.
@@ -67,6 +72,9 @@ class PendingSlots {
   }
   void set(Slot& slot, ir::Value ready) const { slot.exchange(std::move(ready)); }
   void spoil(const ir::Node* node, const std::exception_ptr& failure);
+  // Leaves `node` out of later programs until one of its slots is read. By then the cause of its
+  // failure, such as a lack of memory, may be gone.
+  void set_aside(const ir::Node* node);
 
  private:
   Slot* first() const;

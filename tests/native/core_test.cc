@@ -1,0 +1,223 @@
+// Tests of the core with no torch, so that they run under every sanitizer.
+// usage: core_test EMPTY_FOLDER
+#include <sys/resource.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <csignal>
+#include <fstream>
+#include <iostream>
+#include <random>
+#include <thread>
+
+#include "ir/math.h"
+#include "runtime/backend.h"
+#include "runtime/data.h"
+#include "runtime/disk_cache.h"
+#include "runtime/execute.h"
+#include "runtime/slot.h"
+
+namespace {
+
+using namespace tpu;
+using namespace tpu::runtime;
+namespace fs = std::filesystem;
+
+#define EXPECT(condition) TPU_REQUIRE(condition, "line ", __LINE__, ": expected " #condition)
+
+constexpr int64_t kRoomy = 1 << 30;
+
+Hash key(int number) { return Hash().add(number); }
+std::string contents(int number) { return std::string(1000 + number * 997, char('a' + number)); }
+DiskCache cache_in(const fs::path& folder, int64_t limit = kRoomy) { return {folder, limit, {}}; }
+
+pid_t in_child(const std::function<void()>& body) {
+  const pid_t child = fork();
+  if (child != 0) return child;
+  try {
+    body();
+  } catch (const std::exception& error) {
+    std::cerr << error.what() << '\n';
+    _exit(1);
+  }
+  _exit(0);
+}
+
+bool succeeds(pid_t child) {
+  int status = 0;
+  return waitpid(child, &status, 0) == child && status == 0;
+}
+
+std::string mutate(std::string bytes, std::mt19937& random) {
+  const size_t place = random() % bytes.size();
+  switch (random() % 4) {
+    case 0:
+      return bytes.substr(0, place);
+    case 1:
+      return bytes.insert(place, 1 + random() % 16, char(random()));
+    case 2:
+      return bytes.erase(place, 1 + random() % 16);
+    default:
+      bytes[place] = char(bytes[place] ^ 1 << random() % 8);
+      return bytes;
+  }
+}
+
+void a_damaged_entry_is_a_miss(const fs::path& folder) {
+  DiskCache cache = cache_in(folder);
+  // Zeros, as after a power cut, are the hardest for a checksum to tell apart.
+  const std::string original = std::string(100, '\0') + contents(0);
+  cache.write(key(0), original);
+  const fs::path file = fs::directory_iterator(folder)->path();
+  const std::string whole(std::istreambuf_iterator<char>(std::ifstream(file).rdbuf()), {});
+  std::mt19937 random(0);
+  for (int i = 0; i < 20000; ++i) {
+    std::ofstream(file) << mutate(whole, random);
+    EXPECT(!cache.read(key(0)));
+  }
+  fs::remove(file);
+  fs::create_directory(file);
+  cache.write(key(0), original);
+  EXPECT(!cache.read(key(0)));
+  fs::remove(file);
+  cache.write(key(0), original);
+  EXPECT(cache.read(key(0)) == original);
+}
+
+void the_reader_of_entries_stays_inside_them(const fs::path& /*folder*/) {
+  EntryWriter writer;
+  for (int64_t size = 0; size < 6; ++size) writer.list(std::vector<int64_t>(size, size));
+  std::mt19937 random(0);
+  int refused = 0;
+  for (int i = 0; i < 20000; ++i) {
+    const std::string bytes = mutate(writer.finish(), random);
+    size_t read = 0;
+    try {
+      for (EntryReader reader(bytes); !reader.rest().empty();) read += 8 + 8 * reader.list().size();
+      EXPECT(read == bytes.size());
+    } catch (const Error& error) {
+      EXPECT(std::string_view(error.what()) == "a cache entry ends early");
+      ++refused;
+    }
+  }
+  EXPECT(refused > 0);
+}
+
+void entries_of_another_machine_or_version_are_misses(const fs::path& folder) {
+  DiskCache(folder, kRoomy, key(1)).write(key(0), "theirs");
+  EXPECT(!cache_in(folder).read(key(0)));
+  const fs::path theirs = fs::directory_iterator(folder)->path();
+  cache_in(folder).write(key(0), "ours");
+  for (const fs::path& ours : fs::directory_iterator(folder)) {
+    if (ours != theirs) fs::copy(theirs, ours, fs::copy_options::overwrite_existing);
+  }
+  EXPECT(!cache_in(folder).read(key(0)));
+}
+
+void eight_processes_share_the_cache_and_some_are_killed(const fs::path& folder) {
+  constexpr int64_t kLimit = 100'000;
+  const auto work = [&](int seed, int rounds) {
+    DiskCache cache = cache_in(folder, kLimit);
+    std::mt19937 random(seed);
+    for (int round = 0; round < rounds; ++round) {
+      const int number = static_cast<int>(random() % 20);
+      const auto found = cache.read(key(number));
+      EXPECT(!found || found == contents(number));
+      cache.write(key(number), contents(number));
+    }
+  };
+  std::array<pid_t, 8> workers{};
+  for (int seed = 0; pid_t& worker : workers)
+    worker = in_child([&, seed = seed++] { work(seed, 500); });
+  for (int victim = 0; victim < 100; ++victim) {
+    const pid_t child = in_child([&] { work(victim, INT32_MAX); });
+    std::this_thread::sleep_for(std::chrono::microseconds(50 * victim));
+    kill(child, SIGKILL);
+    succeeds(child);
+  }
+  EXPECT(std::ranges::count_if(workers, succeeds) == 8);
+  work(0, 1);
+  uintmax_t total = 0;
+  for (const auto& entry : fs::directory_iterator(folder)) total += entry.file_size();
+  EXPECT(total > 0 && total <= kLimit);
+}
+
+void a_full_disk_leaves_what_was_there(const fs::path& folder) {
+  cache_in(folder).write(key(0), contents(0));
+  EXPECT(succeeds(in_child([&] {
+    std::signal(SIGXFSZ, SIG_IGN);
+    const rlimit limit{1500, 1500};
+    setrlimit(RLIMIT_FSIZE, &limit);
+    cache_in(folder).write(key(0), contents(5));
+    cache_in(folder).write(key(1), contents(5));
+  })));
+  EXPECT(cache_in(folder).read(key(0)) == contents(0));
+  EXPECT(std::distance(fs::directory_iterator(folder), {}) == 1);
+}
+
+void a_read_only_directory_is_still_read(const fs::path& folder) {
+  fs::create_directories(folder);
+  fs::permissions(folder, fs::perms::all);
+  EXPECT(succeeds(in_child([&] {
+    constexpr uid_t kNobody = 65534;
+    fs::current_path(folder);
+    EXPECT(geteuid() != 0 || setuid(kNobody) == 0);  // Root may write anywhere.
+    cache_in("cache").write(key(0), contents(0));
+    fs::permissions("cache", fs::perms::owner_read | fs::perms::owner_exec);
+    cache_in("cache").write(key(1), contents(1));
+    EXPECT(cache_in("cache").read(key(0)) == contents(0) && !cache_in("cache").read(key(1)));
+    fs::permissions("cache", fs::perms::owner_all);
+  })));
+}
+
+// It starts PJRT, so it comes after those that fork.
+void threads_record_cut_and_read_at_once(const fs::path& /*folder*/) {
+  installation().plugins["cpu"] = CPU_PLUGIN;
+  const auto filled = [](int64_t size, float value) {
+    return upload(0, std::vector(size, value).data(), ir::DType::F32, {size});
+  };
+  Slot shared(0);
+  shared.set(filled(1, 2));
+  std::atomic<int> wrong{0};
+  std::vector<std::jthread> threads;
+  threads.reserve(8);
+  for (int thread = 0; thread < 8; ++thread) {
+    threads.emplace_back([&, thread] {
+      std::vector<float> read(2 + thread);
+      Slot own(0);
+      own.set(filled(std::ssize(read), 0));
+      for (int step = 1; step <= 40; ++step) {
+        own.set(own.get() + shared.get());
+        if (thread == 0) shared.set(ir::abs(shared.get()));
+        step % 4 == 0 ? synchronize(0) : cut(0);
+        download(own.get(), read.data());
+        wrong += static_cast<int>(read.back() != static_cast<float>(2 * step));
+      }
+    });
+  }
+  threads.clear();
+  synchronize(0);
+  EXPECT(wrong == 0);
+}
+
+}  // namespace
+
+int main(int count, char** arguments) {
+#define TEST(name) std::pair(std::string_view(#name), &(name))
+  const std::array tests = {TEST(a_damaged_entry_is_a_miss),
+                            TEST(the_reader_of_entries_stays_inside_them),
+                            TEST(entries_of_another_machine_or_version_are_misses),
+                            TEST(eight_processes_share_the_cache_and_some_are_killed),
+                            TEST(a_full_disk_leaves_what_was_there),
+                            TEST(a_read_only_directory_is_still_read),
+                            TEST(threads_record_cut_and_read_at_once)};
+  for (const auto& [name, test] : tests) {
+    try {
+      test(fs::path(count > 1 ? arguments[1] : ".") / name);
+    } catch (const std::exception& error) {
+      std::cerr << name << ": " << error.what() << '\n';
+      return 1;
+    }
+  }
+  std::cout << tests.size() << " passed\n";
+}

@@ -1,0 +1,145 @@
+"""Failures and interrupts, which tests/native/strict_plugin.cc makes on request."""
+
+import os
+import pathlib
+import signal
+import subprocess
+import textwrap
+
+from support import BUILD, STRICT_PLUGIN, run_python
+
+PRELUDE = """
+import ctypes, os, signal, threading, time, pytest, torch
+plugin = ctypes.CDLL(os.environ["TORCH_TPU_PLATFORM"])
+
+def fail(step, times=1):
+    plugin.strict_fail(step.encode(), times)
+
+def megabytes(count):
+    return torch.ones(count << 18, device="tpu")
+
+def interrupt_soon():
+    def press():
+        while plugin.strict_failures_left():
+            time.sleep(0.05)
+        time.sleep(0.5)
+        os.kill(os.getpid(), signal.SIGINT)
+
+    threading.Thread(target=press).start()
+"""
+
+
+def run_strictly(script, **options):
+    script = PRELUDE + textwrap.dedent(script)
+    return run_python(script, TORCH_TPU_PLATFORM=STRICT_PLUGIN, **options)
+
+
+def test_the_core_by_itself(tmp_path):
+    settings = os.environ | {"TORCH_TPU_VERIFY": "off", "TORCH_TPU_PLATFORM": "cpu"}
+    subprocess.run([BUILD / "core_test", tmp_path], env=settings, check=True, timeout=600)
+
+
+def test_the_pitfalls_on_a_device_as_strict_as_a_tpu():
+    script = "import sys, pytest; sys.exit(pytest.main(['-q', sys.argv[1]]))"
+    pitfalls = pathlib.Path(__file__).with_name("test_pitfalls.py")
+    settings = {"TORCH_TPU_PLATFORM": STRICT_PLUGIN, "TORCH_TPU_VERIFY": "off"}
+    child = run_python(script, pitfalls, check=False, **settings)
+    assert child.returncode == 0, child.stdout[-4000:]
+
+
+def test_failures_lose_nothing_that_can_be_kept():
+    run_strictly("""
+        weights, other = torch.zeros(3).to("tpu"), torch.ones(2).to("tpu")
+        for number, step in enumerate(["compile", "launch"], 1):
+            weights += 1
+            other *= 2
+            fail(step, 1000)
+            for _ in range(2):
+                with pytest.raises(RuntimeError, match=f"the {step}r? failed"):
+                    weights.cpu()
+            fail(step, 0)
+            assert (weights.tolist(), other.tolist()) == ([number] * 3, [2**number] * 2)
+
+        compiled = torch.compile(lambda x: x.add_(1).abs_(), backend="tpu")
+        fail("compile")
+        with pytest.raises(RuntimeError, match="the compiler failed"):
+            compiled(weights)
+        assert compiled(weights).tolist() == [3] * 3
+
+        fail("execution")
+        spoiled = weights * 2
+        torch.tpu.memory_allocated()
+        later = spoiled + 1
+        for tensor in (later, spoiled, later):
+            with pytest.raises(RuntimeError, match="failed on the device"):
+                tensor.cpu()
+        torch.tpu.synchronize()
+        assert weights.tolist() == [3] * 3 and spoiled.fill_(1).tolist() == [1] * 3
+
+        fail("execution")
+        unread = weights * 3
+        with pytest.raises(RuntimeError, match="failed on the device"):
+            torch.tpu.synchronize()
+        torch.tpu.synchronize()
+
+        plugin.strict_limit_memory(64)
+        ballast = megabytes(56)
+        assert torch.tpu.mem_get_info()[1] == 64 << 20
+        weights += 1
+        large = megabytes(16)
+        with pytest.raises(torch.OutOfMemoryError):
+            weights.cpu()
+        with pytest.raises(torch.OutOfMemoryError):
+            torch.ones(16 << 18).to("tpu")
+        assert weights.tolist() == [4] * 3
+        with pytest.raises(torch.OutOfMemoryError):
+            large[0].item()
+        del ballast
+        assert large[-1].item() == 1
+    """)
+
+
+def test_ctrl_c_ends_a_compile_or_a_wait_and_loses_nothing():
+    """What is interrupted would take an hour."""
+    run_strictly("""
+        x = torch.ones(3).to("tpu").requires_grad_()
+        for step in (
+            lambda: x.sin().cpu(),
+            lambda: x.cos().sum().backward(),
+            lambda: torch.compile(torch.tan, backend="tpu")(x.detach()),
+        ):
+            fail("stall")
+            interrupt_soon()
+            with pytest.raises(KeyboardInterrupt):
+                step()
+            # Another program, since the same would wait for the compile that is under way.
+            extra = x.detach() * 2
+            assert extra.tolist() == [2] * 3
+        torch.testing.assert_close(x.grad.cpu(), -torch.ones(3).sin())
+
+        # A handler may use the device, and one that does not raise ends nothing.
+        seen = []
+        def handler(*_):
+            seen.append(extra.tolist())
+            if len(seen) == 2:
+                raise TimeoutError
+            interrupt_soon()
+        signal.signal(signal.SIGINT, handler)
+        fail("hang")
+        y = x + 1
+        interrupt_soon()
+        with pytest.raises(TimeoutError):
+            torch.tpu.synchronize()
+        assert seen == [[2] * 3] * 2
+    """)
+
+
+def test_ctrl_c_ends_the_process_too():
+    script = """
+        fail("hang")
+        x = torch.ones(3, device="tpu")
+        interrupt_soon()
+        torch.tpu.synchronize()
+    """
+    child = run_strictly(script, check=False)
+    assert child.returncode == -signal.SIGINT and child.stderr.endswith("KeyboardInterrupt\n")
