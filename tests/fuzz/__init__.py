@@ -1,0 +1,22 @@
+"""A differential fuzzer: random programs must give on the device exactly what they do on the CPU.
+
+A program is a list of Python statements. Its values are small whole numbers, which every dtype
+holds exactly, so no tolerance is needed.
+"""
+
+import warnings
+
+import torch
+
+from .generate import generate
+from .program import failure, shrink
+
+
+def check(seed):
+    torch.set_num_threads(1)
+    warnings.simplefilter("ignore")
+    program = generate(seed)
+    problem = failure(program)
+    if problem:
+        print(f"Seed {seed}: {problem}\n{shrink(program)}\n", flush=True)
+    return "failed" if problem else "agreed, compiled" if program.compiled else "agreed"
