@@ -5,11 +5,23 @@ import importlib.machinery
 import importlib.util
 import sys
 import threading
+import warnings
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
 Adapter = Callable[[Any], None]
+
+
+def _apply(adapt: Adapter, module: Any) -> None:
+    """A library that has changed must still import, not least for programs that want the CPU."""
+    try:
+        adapt(module)
+    except Exception as error:
+        warnings.warn(
+            f'torch_tpu could not adapt this version of {module.__name__} to "tpu": {error!r}',
+            stacklevel=2,
+        )
 
 
 class _Loader:
@@ -24,7 +36,7 @@ class _Loader:
     def exec_module(self, module: Any) -> None:
         module.__loader__ = module.__spec__.loader = self._loader
         self._loader.exec_module(module)
-        self._adapt(module)
+        _apply(self._adapt, module)
 
 
 class _Finder(importlib.abc.MetaPathFinder):
@@ -52,7 +64,7 @@ _finder = _Finder()
 
 def when_imported(name: str, adapt: Adapter) -> None:
     if sys.modules.get(name) is not None:
-        adapt(sys.modules[name])
+        _apply(adapt, sys.modules[name])
         return
     _finder.adapters[name] = adapt
     if _finder not in sys.meta_path:

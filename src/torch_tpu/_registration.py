@@ -45,8 +45,7 @@ def _register() -> None:
     if choice in ("off", "0", "false", "no"):
         return
 
-    from torch_tpu import _C, _compile, _device, _distributed, _imports, _precision
-    from torch_tpu._libraries import accelerate, transformers, transformers_generation
+    from torch_tpu import _C, _compile, _device, _distributed, _imports, _libraries, _precision
 
     # PyTorch has room for one accelerator, and a real GPU is a better one than our CPU platform.
     if not choice and torch.cuda.device_count() > 0 and not _C.find_chips():
@@ -64,9 +63,8 @@ def _register() -> None:
     _compile.trace_grouped_mm_in_any_dtype()
     _compile.take_over_from_inductor()
     _imports.when_imported("torch.nn.attention.flex_attention", _compile.allow_flex_attention)
-    for library in (accelerate, transformers, transformers_generation):
-        for module, adapt in library.ADAPTERS.items():
-            _imports.when_imported(module, adapt)
+    for module, adapt in _libraries.ADAPTERS.items():
+        _imports.when_imported(module, adapt)
     atexit.register(_C.shut_down)
 
 
