@@ -4,6 +4,7 @@ import argparse
 import sys
 
 from torch_tpu import _cache, _doctor
+from torch_tpu._compat import command as _compat
 from torch_tpu._planner import command as _plan
 
 
@@ -18,7 +19,8 @@ def main() -> int:
     doctor.set_defaults(run=lambda _: _doctor.run())
     plan = add("plan", "compile a language model for a TPU slice, and tell whether it fits")
     cache = add("cache", "show or clear the disk cache of compiled programs")
-    for command, module in ((plan, _plan), (cache, _cache)):
+    compat = add("compat", "compare models or a test suite with the CPU, and write tickets")
+    for command, module in ((plan, _plan), (cache, _cache), (compat, _compat)):
         module.add_arguments(command)
         command.set_defaults(run=module.run)
     options = parser.parse_args()

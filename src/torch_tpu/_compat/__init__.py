@@ -1,0 +1,1 @@
+"""`torch-tpu compat`: compares models and test suites with the CPU, and writes tickets."""
