@@ -43,6 +43,13 @@ def unverified(monkeypatch):
 
 
 @pytest.fixture
+def quick_children(monkeypatch):
+    """For tests of scripts, and not of ops: new processes compile plainer code, thrice as fast."""
+    flags = "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false"
+    monkeypatch.setenv("XLA_FLAGS", flags)
+
+
+@pytest.fixture
 def verified(monkeypatch):
     if not HAS_LIBTPU:
         pytest.skip("libtpu is not installed")

@@ -1,0 +1,84 @@
+"""What the examples share: flags, pictures, joining a job, and answering in a chat."""
+
+import argparse
+import os
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from PIL import Image, ImageOps
+from tqdm import tqdm
+
+
+def parser(description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        description=description, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--device", default="tpu", help="tpu (the default), cpu or cuda")
+    parser.add_argument("--compile", action="store_true", help="use torch.compile")
+    return parser
+
+
+def positive(text: str) -> int:
+    if (number := int(text)) < 1:
+        raise argparse.ArgumentTypeError(f"expected 1 or more, but got {text}")
+    return number
+
+
+def picture(path: str) -> Image.Image:
+    """Upright and in colour, however it was saved."""
+    try:
+        result = ImageOps.exif_transpose(Image.open(path)).convert("RGB")
+    except OSError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+    result.info["path"] = path
+    return result
+
+
+def shapes(count: int, size: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """Draws coloured diamonds, discs and squares, from -1 to 1, and gives their labels too."""
+    labels = torch.randint(3, (count,))
+    axis = torch.linspace(-1, 1, size)
+    offsets = torch.cartesian_prod(axis, axis) - (torch.rand(count, 1, 2) - 0.5) / 2
+    norms = torch.stack([offsets.norm(p, dim=2) for p in (1, 2, torch.inf)])
+    inside = norms[labels, torch.arange(count)] < 0.5 + torch.rand(count, 1) / 4
+    return torch.where(inside.view(count, 1, size, size), torch.rand(count, 3, 1, 1), -1), labels
+
+
+def join_job(device: str) -> tuple[int, int]:
+    """Gives this process's rank and the number of ranks: 0 and 1 without torchrun."""
+    if "RANK" not in os.environ:
+        return 0, 1
+    dist.init_process_group(dist.get_default_backend_for_device(device))
+    if device != "cpu":
+        torch.accelerator.set_device_index(int(os.environ["LOCAL_RANK"]))
+    return dist.get_rank(), dist.get_world_size()
+
+
+class _Progress:
+    """A streamer for `generate`, which passes it the prompt and then each token."""
+
+    def __init__(self, tokens: int, quiet: bool) -> None:
+        self._bar = tqdm(total=tokens, initial=-1, unit="token", leave=False, disable=quiet)
+
+    def put(self, _: torch.Tensor) -> None:
+        self._bar.update()
+
+    def end(self) -> None:
+        self._bar.close()
+
+
+def answer(
+    model: Any, tokenizer: Any, chat: list[dict[str, str]], options: Any, quiet: bool = False
+) -> str:
+    inputs = tokenizer.apply_chat_template(
+        chat, add_generation_prompt=True, enable_thinking=False, return_tensors="pt"
+    ).to(options.device)
+    tokens = model.generate(
+        **inputs,
+        max_new_tokens=options.tokens,
+        streamer=_Progress(options.tokens, quiet),
+        # With a static cache, Transformers compiles the decoding step.
+        cache_implementation="static" if options.compile else None,
+    )
+    return str(tokenizer.decode(tokens[0, inputs.input_ids.shape[1] :], skip_special_tokens=True))
