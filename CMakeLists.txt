@@ -12,6 +12,13 @@ add_compile_options(-Wall -fno-semantic-interposition -fvisibility-inlines-hidde
 # The disk cache tells builds apart by their first bytes.
 add_link_options(-Wl,--build-id)
 
+option(TORCH_TPU_ALLOW_UNOPTIMIZED "Allow a build that is many times slower" OFF)
+if(NOT CMAKE_BUILD_TYPE MATCHES "^(Release|RelWithDebInfo)$" AND NOT TORCH_TPU_ALLOW_UNOPTIMIZED)
+  message(FATAL_ERROR "The build type is '${CMAKE_BUILD_TYPE}', which is not optimised. Use Release, "
+    "or allow it with -DTORCH_TPU_ALLOW_UNOPTIMIZED=ON (for pip, "
+    "-C cmake.define.TORCH_TPU_ALLOW_UNOPTIMIZED=ON)")
+endif()
+
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 
 # Finds a build dependency without importing it.
@@ -26,7 +33,6 @@ function(find_python_package variable name)
   set(${variable} "${directory}" PARENT_SCOPE)
 endfunction()
 
-find_python_package(TORCH torch)
 find_python_package(JAXLIB jaxlib)
 find_python_package(CPU_PLUGIN xla_plugins.xla_cpu_pjrt)
 
@@ -56,17 +62,39 @@ if(CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
   add_kernels(avx512 csrc/cpu_kernels/vector/*.cc -mfma -mavx512bw -mavx512vl -mavx512dq)
 endif()
 
-# Torch is linked by path: its own CMake package demands the CUDA toolkit if it was built for CUDA.
-file(GLOB TORCH_SOURCES CONFIGURE_DEPENDS csrc/device/*.cc csrc/ops/*.cc csrc/distributed/*.cc
+file(GLOB LAYER_SOURCES CONFIGURE_DEPENDS csrc/device/*.cc csrc/ops/*.cc csrc/distributed/*.cc
   csrc/python/*.cc)
-python_add_library(_C MODULE WITH_SOABI ${TORCH_SOURCES})
-set_target_properties(_C PROPERTIES CXX_VISIBILITY_PRESET hidden)
-target_include_directories(_C SYSTEM PRIVATE "${TORCH}/include" "${TORCH}/include/kineto")
-target_precompile_headers(_C PRIVATE <ATen/core/Tensor.h> <ATen/core/ivalue.h> <ATen/TensorIterator.h>)
-target_link_directories(_C PRIVATE "${TORCH}/lib")
-target_link_libraries(_C PRIVATE ${KERNELS} torch_tpu_core c10 torch_cpu torch_python)
 
-install(TARGETS torch_tpu_core _C LIBRARY DESTINATION torch_tpu)
+# Torch's C++ interface changes with each release, so each gets a module that bears its version.
+function(add_layer torch)
+  if(NOT EXISTS "${torch}/version.py")
+    message(FATAL_ERROR "Expected the folder of the package torch, but got ${torch}")
+  endif()
+  file(STRINGS "${torch}/version.py" line REGEX "^__version__")
+  string(REGEX MATCH "[0-9]+\\.[0-9]+\\.[0-9]+" version "${line}")
+  string(REPLACE "." "_" name "_C.${version}")
+  python_add_library(${name} MODULE WITH_SOABI ${LAYER_SOURCES})
+  set_target_properties(${name} PROPERTIES CXX_VISIBILITY_PRESET hidden)
+  target_compile_definitions(${name} PRIVATE TPU_MODULE=${name})
+  target_include_directories(${name} SYSTEM PRIVATE "${torch}/include" "${torch}/include/kineto")
+  target_precompile_headers(${name} PRIVATE <ATen/core/Tensor.h> <ATen/core/ivalue.h>
+    <ATen/TensorIterator.h>)
+  # Torch is linked by path: its own CMake package demands the CUDA toolkit if it was built for CUDA.
+  target_link_directories(${name} PRIVATE "${torch}/lib")
+  target_link_libraries(${name} PRIVATE ${KERNELS} torch_tpu_core c10 torch_cpu torch_python)
+  install(TARGETS ${name} LIBRARY DESTINATION torch_tpu)
+endfunction()
+
+# The folders of the torch packages to build for, as in PATH. tools/package_metadata.py reads it too.
+string(REPLACE ":" ";" TORCHES "$ENV{BUILD_FOR_TORCH}")
+if(NOT TORCHES)
+  find_python_package(TORCHES torch)
+endif()
+foreach(torch IN LISTS TORCHES)
+  add_layer("${torch}")
+endforeach()
+
+install(TARGETS torch_tpu_core LIBRARY DESTINATION torch_tpu)
 
 option(TORCH_TPU_TESTS "Build what tests/native holds" OFF)
 if(TORCH_TPU_TESTS)

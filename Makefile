@@ -1,4 +1,5 @@
 PYTHON ?= python3
+NEWEST_PYTHON ?= python3.13
 JOBS ?= $(shell nproc)
 
 BIN := $(CURDIR)/.venv/bin
@@ -9,7 +10,8 @@ CXX_FILES := $(shell find csrc tests -name '*.cc' -o -name '*.h')
 LIBTPU := $(shell grep -o 'libtpu==[0-9.]*' pyproject.toml)
 PYTEST := $(BIN)/python -m pytest -q -n $(JOBS) --dist loadfile
 
-.PHONY: setup demo test test-slow conformance compat fuzz sanitize lint format bench clean
+.PHONY: setup demo test test-slow conformance compat fuzz sanitize lint format bench wheel \
+  test-packages clean
 
 setup: build/installed .venv/libtpu
 
@@ -84,6 +86,17 @@ bench: setup build/peers/ready
 	$(BIN)/python benchmarks/scaling.py
 	$(BIN)/python benchmarks/attention_and_experts.py
 	$(BIN)/python benchmarks/against_jax.py
+
+wheel: setup
+	TORCH_DEVICE_BACKEND_AUTOLOAD=0 $(BIN)/pip wheel --quiet --no-build-isolation --no-deps \
+	  --wheel-dir dist --config-settings build-dir=build .
+
+test-packages: setup
+	$(BIN)/python tools/check_package.py wheel --torch 2.13.0 2.14.1
+	$(BIN)/python tools/check_package.py wheel --torch 2.11.0 --also numpy==1.26.4
+	$(BIN)/python tools/check_package.py wheel --python $(NEWEST_PYTHON)
+	$(BIN)/python tools/check_package.py sdist
+	$(BIN)/python tools/check_package.py git
 
 clean:
 	rm -rf build

@@ -24,7 +24,8 @@ SETTINGS = {
 PYTEST = """
 import importlib.util, os, sys, torch
 del os.environ["TORCH_DEVICE_BACKEND_AUTOLOAD"], os.environ["LD_PRELOAD"]
-spec = importlib.util.spec_from_file_location("torch_tpu._C", sys.argv[1])
+name = os.path.basename(sys.argv[1]).partition(".")[0]
+spec = importlib.util.spec_from_file_location(f"torch_tpu.{name}", sys.argv[1])
 sys.modules[spec.name] = importlib.util.module_from_spec(spec)
 spec.loader.exec_module(sys.modules[spec.name])
 import pytest, torch_tpu
@@ -41,6 +42,7 @@ def build(folder: pathlib.Path, sanitizers: str, target: str, jobs: int) -> None
     # With vptr, UBSan would need type information that torch's libraries do not export.
     flags = f"-fsanitize={sanitizers} -fno-sanitize=vptr -fno-sanitize-recover=all -g1 -O1"
     options = ["-DTORCH_TPU_TESTS=ON", f"-DPython_EXECUTABLE={sys.executable}"]
+    options += ["-DTORCH_TPU_ALLOW_UNOPTIMIZED=ON"]
     run("cmake", "-GNinja", "-B", folder, f"-DCMAKE_CXX_FLAGS={flags}", *options)
     run("cmake", "--build", folder, "-j", jobs, "--target", target, "--", "--quiet")
 
@@ -60,9 +62,9 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as scratch:
             # ThreadSanitizer cannot cope with every address that Linux may choose.
             run("setarch", "-R", folder / "core_test", scratch)
-    build(folder, sanitizers, "_C", options.jobs)
+    build(folder, sanitizers, "all", options.jobs)
     preload = f"{runtime_library('libasan.so')} {runtime_library('libstdc++.so')}"
-    command = [sys.executable, "-c", PYTEST, next(folder.glob("_C.*.so")), *SLICE]
+    command = [sys.executable, "-c", PYTEST, next(folder.glob("_C_*.so")), *SLICE]
     run(*command, LD_PRELOAD=preload, TORCH_DEVICE_BACKEND_AUTOLOAD="0")
 
 

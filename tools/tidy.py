@@ -2,27 +2,24 @@
 
 import argparse
 import concurrent.futures
-import itertools
-import json
 import pathlib
-import shlex
 import subprocess
 import sys
+from typing import Any
+
+import compile_commands
 
 CONFIG = pathlib.Path(__file__).parents[1] / ".clang-tidy"
 
 
-def check(entry: dict[str, str]) -> bool:
+def check(entry: dict[str, Any]) -> bool:
     # The object file is newer than the source and than every header that it includes.
     built = pathlib.Path(entry["directory"], entry["output"])
     passed = built.with_suffix(".tidy")
     changed = max(built.stat().st_mtime, CONFIG.stat().st_mtime)
     if passed.exists() and passed.stat().st_mtime > changed:
         return True
-    # Only these flags, since Clang cannot read GCC's precompiled header.
-    words = shlex.split(entry["command"])
-    flags = [word for word in words if word.startswith(("-D", "-I", "-m", "-std"))]
-    flags += [f"-isystem{path}" for flag, path in itertools.pairwise(words) if flag == "-isystem"]
+    _, *flags, _ = entry["arguments"]
     run = subprocess.run(
         ["clang-tidy", "--quiet", entry["file"], "--", *flags], capture_output=True, text=True
     )
@@ -38,9 +35,7 @@ def main() -> int:
     parser.add_argument("build", type=pathlib.Path)
     parser.add_argument("--jobs", type=int, default=1)
     options = parser.parse_args()
-    entries = json.loads((options.build / "compile_commands.json").read_text())
-    # A file that is built for several instruction sets is checked for the last.
-    sources = {entry["file"]: entry for entry in entries if entry["file"].endswith(".cc")}.values()
+    sources = compile_commands.read(options.build)
     with concurrent.futures.ThreadPoolExecutor(options.jobs) as pool:
         return 0 if all(list(pool.map(check, sources))) else 1
 

@@ -4,8 +4,11 @@
 #include <ATen/ops/_upsample_bicubic2d_aa_meta.h>
 #include <ATen/ops/_upsample_bilinear2d_aa_backward_meta.h>
 #include <ATen/ops/_upsample_bilinear2d_aa_meta.h>
+#if __has_include(<ATen/ops/_upsample_lanczos2d_aa_meta.h>)
+#define TORCH_HAS_LANCZOS
 #include <ATen/ops/_upsample_lanczos2d_aa_backward_meta.h>
 #include <ATen/ops/_upsample_lanczos2d_aa_meta.h>
+#endif
 #include <ATen/ops/_upsample_nearest_exact1d_backward_meta.h>
 #include <ATen/ops/_upsample_nearest_exact1d_meta.h>
 #include <ATen/ops/_upsample_nearest_exact2d_backward_meta.h>
@@ -355,8 +358,10 @@ const OpFamily kResample([] {
             SmoothLinear>("_upsample_bilinear2d_aa");
   resize_op<structured__upsample_bicubic2d_aa, structured__upsample_bicubic2d_aa_backward,
             SmoothCubic>("_upsample_bicubic2d_aa");
+#ifdef TORCH_HAS_LANCZOS
   resize_op<structured__upsample_lanczos2d_aa, structured__upsample_lanczos2d_aa_backward, Lanczos>(
       "_upsample_lanczos2d_aa");
+#endif
 
   using enum Border;
   lower("reflection_pad1d", pad<Reflect, 1>);

@@ -91,7 +91,7 @@ void forget_programs() {
 
 }  // namespace
 
-PYBIND11_MODULE(_C, module) {
+PYBIND11_MODULE(TPU_MODULE, module) {
   bind_compile(module);
   bind_distributed(module);
   bind_kernels(module);

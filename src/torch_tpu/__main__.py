@@ -3,12 +3,16 @@
 import argparse
 import sys
 
-from torch_tpu import _cache, _doctor
-from torch_tpu._compat import command as _compat
-from torch_tpu._planner import command as _plan
-
 
 def main() -> int:
+    try:
+        from torch_tpu import _cache, _doctor
+        from torch_tpu._compat import command as _compat
+        from torch_tpu._planner import command as _plan
+    except ImportError as error:
+        print(f"torch-tpu: {error}", file=sys.stderr)
+        return 2
+
     parser = argparse.ArgumentParser(prog="torch-tpu", description='Tools for the device "tpu".')
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 

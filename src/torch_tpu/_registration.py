@@ -45,13 +45,22 @@ def _register() -> None:
     if choice in ("off", "0", "false", "no"):
         return
 
-    from torch_tpu import _C, _compile, _device, _distributed, _imports, _libraries, _precision
-
     # PyTorch has room for one accelerator, and a real GPU is a better one than our CPU platform.
-    if not choice and torch.cuda.device_count() > 0 and not _C.find_chips():
-        return
+    prefers_gpu = not choice and torch.cuda.device_count() > 0
     if (taken := torch._C._get_privateuse1_backend_name()) != "privateuseone":
         raise RuntimeError(f'the backend "{taken}" already holds the one slot for such devices')
+    try:
+        from torch_tpu import _C
+    except ImportError as error:
+        from torch_tpu import _unavailable
+
+        if not prefers_gpu:
+            _unavailable.register(str(error))
+        return
+    if prefers_gpu and not _C.find_chips():
+        return
+
+    from torch_tpu import _compile, _device, _distributed, _imports, _libraries, _precision
 
     _C.register_backend(find_plugins(), *_flash_exporter())
     backend_registration.rename_privateuse1_backend("tpu")
