@@ -53,7 +53,9 @@ def gpt() -> Case:
 
 
 def resnet() -> Case:
-    model: Any = hf.ResNetForImageClassification(hf.ResNetConfig(num_labels=1000))
+    config = hf.ResNetConfig()
+    config.num_labels = 1000
+    model: Any = hf.ResNetForImageClassification(config)
     arguments = model.bfloat16().eval(), torch.ones(8, 3, 224, 224).bfloat16()
     step = torch.no_grad()(lambda model, images: model(images).logits)
     return jax_models.resnet50(8), step, arguments, None
@@ -64,9 +66,9 @@ def peak(figures: dict[str, float]) -> float:
 
 
 def compare(make: Callable[[], Case]) -> None:
-    text, *ours = make()
+    text, step, arguments, prepare = make()
     theirs = _C.compile_stablehlo(text, TARGET.name)
-    job = planning.Job(*ours, ranks=lambda _: 1, progress=False)  # type: ignore[misc]
+    job = planning.Job(step, arguments, prepare, ranks=lambda _: 1, progress=False)
     with planning.rehearsing(TARGET, 1), tempfile.TemporaryDirectory() as folder:
         runs = planning.rehearse(job).runs
         os.environ["TORCH_TPU_DUMP_DIR"] = folder

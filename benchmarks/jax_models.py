@@ -10,7 +10,7 @@ from jax import Array, lax
 
 def lower(step: Any, *arguments: Any, donate: tuple[int, ...] = ()) -> str:
     traced = jax.jit(step, donate_argnums=donate).trace(*arguments)
-    return traced.lower(lowering_platforms=("tpu",)).as_text()
+    return str(traced.lower(lowering_platforms=("tpu",)).as_text())
 
 
 def llama_decode(config: Any, batch: int, length: int) -> str:

@@ -91,7 +91,7 @@ def generate(system: System, dtype: torch.dtype, batch: int, experts: bool = Fal
     model, inputs = system.place(model), system.place(inputs)
     options: dict[str, Any] = {"max_new_tokens": 32, "min_new_tokens": 32, "do_sample": False}
     if system.compiler:
-        compiling = hf.CompileConfig(backend=system.compiler, mode="default", dynamic=False)
+        compiling: Any = hf.CompileConfig(backend=system.compiler, mode="default", dynamic=False)
         compiling._compile_all_devices = True
         options |= {"cache_implementation": "static", "compile_config": compiling}
     return Workload(lambda: model.generate(**inputs, **options), 32, weight_bytes(model))

@@ -8,6 +8,8 @@ import textwrap
 
 import pytest
 
+pytestmark = pytest.mark.usefixtures("quick_children")
+
 # Every Python process with this on its path has faulty kernels, the tickets' scripts included.
 FAULTS = """
 import os, time, torch

@@ -114,5 +114,5 @@ def test_matmul_precision_reaches_the_program(setting, precision, tmp_path, monk
         assert (x @ x.t()).tril().sum().item() == 66
     finally:
         torch.set_float32_matmul_precision("highest")
-    (program,) = tmp_path.iterdir()
+    (program,) = tmp_path.glob("*[0-9a-f].mlir")
     assert f"precision {precision}>" in program.read_text()

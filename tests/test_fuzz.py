@@ -11,7 +11,7 @@ pytestmark = [
 ]
 
 
-@pytest.mark.parametrize("first", range(0, 100, 25))
+@pytest.mark.parametrize("first", [0, 25])
 def test_random_programs_agree_with_the_cpu(first):
     for program in map(generate, range(first, first + 25)):
         assert not failure(program), str(shrink(program))

@@ -23,7 +23,7 @@ def cases():
         seen.add(check.name)
 
 
-@pytest.mark.parametrize("check", cases())
+@pytest.mark.parametrize("check", list(cases()))
 def test_matches_the_cpu(check, monkeypatch):
     if not is_chosen(check, **VERIFIED):
         monkeypatch.delenv("TORCH_TPU_VERIFY", raising=False)

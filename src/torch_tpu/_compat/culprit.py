@@ -101,10 +101,10 @@ class _Search(TorchDispatchMode):
             count = 1 if op.name().partition(".")[0] in _TIES else len(expected)
             for ours, theirs in zip(actual, expected[:count], strict=False):
                 if isinstance(ours, torch.Tensor) and isinstance(theirs, torch.Tensor):
-                    error = distance(ours, theirs)
+                    gap = distance(ours, theirs)
                     limit = script.TOLERANCES.get(theirs.dtype, script.TOLERANCE)
-                    if error > limit * (1 + largest(theirs)):
-                        self.fault = blame("differs", f"In {theirs.dtype}, by up to {error:.3g}")
+                    if gap > limit * (1 + largest(theirs)):
+                        self.fault = blame("differs", f"In {theirs.dtype}, by up to {gap:.3g}")
                         break
         if self.fault and self.suspect:
             self.suspect(self.fault)

@@ -50,7 +50,8 @@ class _Plugin:
         if not problem and _C.metrics()["cpu_fallbacks"] == fallbacks:
             return Outcome("skipped" if any(each.skipped for each in reports) else "passed")
         # Running a unittest case uses up its instance, so the second run gets a new item.
-        again = item.parent.collect() if isinstance(item, pytest.Function) else [item]
+        parent = item.parent if isinstance(item, pytest.Function) else None
+        again = parent.collect() if parent else [item]
         item = next((each for each in again if each.nodeid == item.nodeid), item)
         cause = culprit.find(test)
         is_unrelated = cause is None or (cause.kind == "falls back" and "FALLBACK" not in problem)

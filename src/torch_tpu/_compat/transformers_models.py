@@ -87,7 +87,7 @@ def _media(config: Any) -> dict[str, list[torch.Tensor]]:
     frames = _find(config, "num_frames", default=2)
     bins = _find(config, "num_mel_bins", "feature_projection_input_dim", "feature_size", default=80)
     steps = 2 * _find(config, "max_source_positions", default=32)
-    shapes = {
+    shapes: dict[str, list[tuple[int, ...]]] = {
         "pixel_values": [(channels, height, width), (frames, channels, height, width)],
         "pixel_values_videos": [(frames, channels, height, width)],
         "input_features": [(64, bins), (bins, steps)],

@@ -8,7 +8,8 @@ from jax.extend import core
 
 def _of_equation(equation: Any) -> float:
     name, options = equation.primitive.name, equation.params
-    shapes = [getattr(x.aval, "shape", ()) for x in (*equation.invars, *equation.outvars)]
+    values = (*equation.invars, *equation.outvars)
+    shapes: list[tuple[int, ...]] = [getattr(x.aval, "shape", ()) for x in values]
     if name == "dot_general":
         (contracted, _), _ = options["dimension_numbers"]
         return 2.0 * math.prod([*shapes[-1], *(shapes[0][axis] for axis in contracted)])
