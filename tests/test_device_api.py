@@ -106,7 +106,9 @@ def test_autocast_follows_cudas_policies():
 @pytest.mark.parametrize(
     "setting, precision", [("highest", "HIGHEST"), ("high", "HIGH"), ("medium", "DEFAULT")]
 )
-def test_matmul_precision_reaches_the_program(setting, precision, tmp_path, monkeypatch):
+def test_matmul_precision_reaches_the_program(
+    setting, precision, tmp_path, monkeypatch, unverified
+):
     monkeypatch.setenv("TORCH_TPU_DUMP_DIR", str(tmp_path))
     torch.set_float32_matmul_precision(setting)
     try:
@@ -114,5 +116,5 @@ def test_matmul_precision_reaches_the_program(setting, precision, tmp_path, monk
         assert (x @ x.t()).tril().sum().item() == 66
     finally:
         torch.set_float32_matmul_precision("highest")
-    (program,) = tmp_path.glob("*[0-9a-f].mlir")
+    (program,) = tmp_path.glob("*.mlir")
     assert f"precision {precision}>" in program.read_text()

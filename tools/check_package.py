@@ -37,9 +37,9 @@ def check_wheel(interpreter: str, torches: list[str], also: list[str]) -> None:
     """One wheel, for all these versions of torch."""
     pythons = [new_environment(interpreter, f"torch-{version}") for version in torches]
     for python, version in zip(pythons, torches, strict=True):
-        install(python, f"torch=={version}", *also)
+        install(python, f"torch=={version}")
     needs = tomllib.loads((ROOT / "pyproject.toml").read_text())["build-system"]["requires"]
-    install(pythons[0], *also, *(need for need in needs if not need.startswith("torch==")))
+    install(pythons[0], *(need for need in needs if not need.startswith("torch==")))
     folders = [next(python.parents[1].glob("lib/*/site-packages/torch")) for python in pythons]
     build = ["wheel", "--no-build-isolation", "--no-deps", "--wheel-dir=dist", ROOT]
     build += [f"--config-settings=build-dir={pathlib.Path('build').absolute()}"]

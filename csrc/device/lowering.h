@@ -87,19 +87,26 @@ void run(Result (*function)(Arguments...), Call& call) {
   }
 }
 
-// PyTorch's own meta function of an op, which checks the arguments and plans the outputs.
-template <class Meta>
-class Planner final : public Meta {
+template <class Meta, class SetOutput = decltype(&at::impl::MetaBase::set_output_strided)>
+class Planner;
+
+// PyTorch's own meta function of an op, which checks the arguments and plans the outputs. Older
+// versions of torch pass names for the axes too.
+template <class Meta, class... Names>
+class Planner<Meta, void (at::impl::MetaBase::*)(int64_t, c10::IntArrayRef, c10::IntArrayRef,
+                                                 c10::TensorOptions, Names...)>
+    final : public Meta {
  public:
   explicit Planner(Call& call) : call_(call) { plan(&Meta::meta); }
 
   const at::Tensor& maybe_get_output(int64_t index) override { return call_.output(index); }
   void set_output_strided(int64_t index, c10::IntArrayRef sizes, c10::IntArrayRef strides,
-                          c10::TensorOptions options) override {
-    set_output_raw_strided(index, sizes, strides, options);
+                          c10::TensorOptions options, Names... names) override {
+    set_output_raw_strided(index, sizes, strides, options, names...);
   }
   void set_output_raw_strided(int64_t index, c10::IntArrayRef sizes, c10::IntArrayRef strides,
-                              c10::TensorOptions options) override {
+                              c10::TensorOptions options,
+                              [[maybe_unused]] Names... names) override {
     const c10::ScalarType type = options.dtype().toScalarType();
     if (const auto format = options.memory_format_opt(); format && strides.empty()) {
       call_.plan_output(index, sizes, *format, type);
@@ -107,7 +114,7 @@ class Planner final : public Meta {
       call_.plan_output(index, sizes, strides, type);
     }
     if constexpr (std::derived_from<Meta, at::TensorIteratorBase>) {
-      Meta::set_output_raw_strided(index, sizes, strides, options);
+      Meta::set_output_raw_strided(index, sizes, strides, options, names...);
     }
   }
 
