@@ -113,6 +113,21 @@ def test_convolutions_and_their_gradients(unverified):
     compare(program, *(whole(*shape, dtype=torch.float32) for shape in shapes), **EXACT)
 
 
+@pytest.mark.parametrize("inputs, outputs, length", [(1, 1, 9), (2, 3, 9), (1, 2, 300)])
+def test_the_weight_gradient_of_groups_does_not_cost_their_square(
+    inputs, outputs, length, tmp_path, monkeypatch, unverified
+):
+    def program(device, x, weight):
+        y = F.conv1d(x, weight.requires_grad_(), padding=3, groups=100)
+        return torch.autograd.grad(y, weight, y.detach())
+
+    monkeypatch.setenv("TORCH_TPU_DUMP_DIR", str(tmp_path))
+    x = whole(2, 100 * inputs, length, dtype=torch.float32)
+    compare(program, x, whole(100 * outputs, inputs, 4, dtype=torch.float32), **EXACT)
+    programs = [file.read_text() for file in tmp_path.glob("*.mlir")]
+    assert programs and not any("batch_group_count = 100" in each for each in programs)
+
+
 @pytest.mark.parametrize("poisoned", [False, True])
 def test_winograds_convolution_rounds_little_and_keeps_infinity_local(poisoned, unverified):
     cases = [((3, 70, 13, 18), 50, 1), ((2, 32, 8, 8), 32, 1), ((2, 130, 40, 300), 33, (0, 3))]

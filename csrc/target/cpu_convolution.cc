@@ -80,6 +80,18 @@ struct Fusion {
 
 }  // namespace
 
+Value group_by_channels(const Node& node, const Values& operands) {
+  if (node.op != Op::Convolve || node.attributes[2] == 1) return {};
+  const Value& x = operands[0];
+  const int64_t groups = node.attributes[2];
+  Dims split = x.shape(), merged = x.shape();
+  merged[0] = split[0] /= groups;
+  merged[1] *= groups;
+  split.insert(0, groups);
+  return convolve(reshape(move_axis(reshape(x, split), 0, 1), merged), operands[1], slides_of(node),
+                  static_cast<Precision>(node.attributes[0]), groups);
+}
+
 Graph use_convolution_kernel(const Graph& graph) {
   const auto uses = count_uses(graph);
   std::unordered_map<const Node*, Fusion> fusions;

@@ -4,6 +4,7 @@
 
 #include "target/attention.h"
 #include "target/cpu.h"
+#include "target/cpu_convolution.h"
 #include "target/cpu_kernels.h"
 #include "target/expand.h"
 #include "target/flash.h"
@@ -23,6 +24,7 @@ std::string Target::to_stablehlo(const Graph& graph, const std::vector<int64_t>&
     if (node.op == Op::Slice) return expand_top_k(node, operands);
     return node.op == Op::Scatter ? expand_single_scatter(node, operands) : Value();
   });
+  if (platform == Platform::Cpu) lowered = rewrite(lowered, group_by_channels);
   if (cpu_kernels) lowered = use_cpu_kernels(lowered);
   lowered = rewrite_attention(lowered, [this](const Attention& attention) {
     const Values results = flash_attention(attention, platform == Platform::Tpu);
