@@ -411,6 +411,22 @@ def test_export_writes_a_program_and_runs_nothing(tmp_path):
     assert "stablehlo.tanh" in text and grown["executions"] == grown["programs"] == 0
 
 
+def test_backward_can_retain_the_graph():
+    def program(device, x):
+        def function(x):
+            return (x @ x).sin().sum()
+
+        y = (torch.compile(function) if device == "tpu" else function)(x.requires_grad_())
+        y.backward(retain_graph=True)
+        y.backward()
+        return x.grad
+
+    for _ in range(2):  # The second comes from AOTAutograd's cache.
+        compare(program, torch.randn(4, 4))
+        torch.compiler.reset()
+    assert torch._dynamo.utils.counters["aot_autograd"]["autograd_cache_hit"] == 1
+
+
 def test_a_second_process_compiles_nothing_and_skips_aot_autograd(tmp_path):
     script = """
         import torch

@@ -46,6 +46,11 @@ class _CompiledPlan(OutputCode):
 
 
 def _compile(graph: torch.fx.GraphModule, _: Any, *, is_backward: bool) -> _CompiledPlan:
+    # AOTAutograd refuses `retain_graph` once it has offered saved tensors for reuse. The runtime
+    # needs no such offer, since it sees for itself what is no longer referred to.
+    metadata = getattr(torch._guards.TracingContext.try_get(), "fw_metadata", None)
+    if metadata and metadata.bw_donated_idxs:
+        metadata.bw_donated_idxs.clear()
     compiled = _CompiledPlan(planning.plan(graph, is_backward))
     compiled.post_compile()
     return compiled
