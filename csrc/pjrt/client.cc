@@ -1,5 +1,6 @@
 #include "pjrt/client.h"
 
+#include <atomic>
 #include <memory>
 #include <numeric>
 
@@ -36,14 +37,18 @@ void Event::on_ready(std::function<void()> callback) const {
   struct Waiter {
     const Plugin& plugin;
     std::function<void()> callback;
+    // The plugin orders the handover too, but ThreadSanitizer cannot see inside it.
+    std::atomic<bool> published{false};
   };
   const auto wake = [](PJRT_Error* error, void* argument) {
     const std::unique_ptr<Waiter> waiter(static_cast<Waiter*>(argument));
+    waiter->published.wait(false);
     waiter->plugin.discard(error);
     waiter->callback();
   };
-  PJRT_CALL(plugin(), Event_OnReady, .event = get(), .callback = wake,
-            .user_arg = new Waiter{plugin(), std::move(callback)});
+  auto* waiter = new Waiter{plugin(), std::move(callback)};
+  waiter->published = true;
+  PJRT_CALL(plugin(), Event_OnReady, .event = get(), .callback = wake, .user_arg = waiter);
 }
 
 Event Buffer::to_host(std::span<std::byte> destination, int64_t rank) const {
