@@ -241,3 +241,23 @@ def test_cpu_checkpoint_loads_onto_the_device():
 def test_tensors_print_as_on_the_cpu():
     host = torch.tensor([[1.5, -2.0], [0.25, 300.0]])
     assert repr(host.to("tpu")) == repr(host)[:-1] + ", device='tpu:0')"
+
+
+def test_subscripts_lay_out_their_results_as_the_cpu_does():
+    """That decides whether a later `flatten` is a view, and so what a write to it changes."""
+
+    def program(device, x, index):
+        results = [
+            x.transpose(1, 2)[index],
+            x.permute(2, 1, 0)[:, index],
+            x.permute(2, 0, 1)[index, :, index],
+            x[index.expand(2, 3).contiguous().t()],
+            x.transpose(1, 2)[x[:, 0, 0] > 0],
+        ]
+        return results, [torch.tensor(each.stride(), device=device) for each in results]
+
+    compare(program, torch.arange(120).view(4, 5, 6), torch.tensor([3, 0, 1]), **EXACT)
+
+
+def test_an_empty_product_of_booleans_is_false():
+    compare(lambda _, x: x @ x.mT, torch.ones(2, 3, 0, dtype=torch.bool))

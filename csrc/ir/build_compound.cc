@@ -81,7 +81,6 @@ Sorted sort(const Value& x, int64_t axis, bool descending) {
 Value swap_last_axes(const Value& x) { return transpose(x, last_axes_swapped(x.rank())); }
 
 Value matmul(const Value& a, const Value& b, Precision precision) {
-  require_kind(a.dtype(), info(Op::Matmul).accepts);
   TPU_REQUIRE(a.dtype() == b.dtype(), "expected matrices of the same dtype, but got ",
               info(a.dtype()).name, " and ", info(b.dtype()).name);
   const int64_t batch = a.rank() - 2;
@@ -91,6 +90,7 @@ Value matmul(const Value& a, const Value& b, Precision precision) {
   Dims shape = a.shape();
   shape.back() = b.size(-1);
   if (a.size(-1) == 0) return zeros(shape, wide(a.dtype()));
+  require_kind(a.dtype(), info(Op::Matmul).accepts);
   // A transposed operand, such as the weight of a linear layer, is read where it lies.
   const bool transpose_a = is_transposed_matrix(a);
   const bool transpose_b = is_transposed_matrix(b);

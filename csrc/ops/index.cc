@@ -1,5 +1,7 @@
 // Subscripts and masks. Of a size that depends on the data, only the count is read back.
 
+#include <ATen/EmptyTensor.h>
+#include <ATen/ops/index_meta_dispatch.h>
 #include <ATen/ops/nonzero.h>
 #include "ops/common.h"
 
@@ -15,13 +17,13 @@ bool is_mask(const Tensor& index) {
 // The indices of x[...], with masks turned into coordinates.
 struct Subscript {
   Dims axes;
+  std::vector<Tensor> tensors;
   Values indices;
 
   Subscript(const Tensor& self, const IndexList& list) {
     TORCH_CHECK(self.is_privateuseone(),
                 "indices should be either on cpu or on the same device as the indexed tensor (",
                 self.device(), ")");
-    std::vector<Tensor> tensors;
     int64_t axis = 0;
     for (const std::optional<Tensor> item : list) {
       const bool given = item && item->defined();
@@ -59,6 +61,26 @@ struct Subscript {
     }
   }
 };
+
+Tensor layout_of(const Tensor& x) {
+  return at::detail::empty_strided_meta(x.sizes(), x.strides(), x.scalar_type());
+}
+
+Value subscripted(Call& call, const Tensor& self, const IndexList& list) {
+  const Subscript subscript(self, list);
+  Value y = gather(read(self), subscript.axes, subscript.indices);
+  const auto is_plain = [](const Tensor& x) { return x.is_contiguous(); };
+  if (y.numel() == 0 || (is_plain(self) && std::ranges::all_of(subscript.tensors, is_plain)))
+    return y;
+  // The result's axes lie in the order of the operands', which decides what can later be a view.
+  IndexList layouts;
+  layouts.resize(subscript.axes.back() + 1);
+  for (int64_t i = 0; i < subscript.axes.size(); ++i)
+    layouts.set(subscript.axes[i], layout_of(subscript.tensors[i]));
+  const Tensor planned = at::meta::index(layout_of(self), layouts);
+  call.plan_output(0, planned.sizes(), planned.strides(), self.scalar_type());
+  return y;
+}
 
 Value index_put(const Tensor& self, const IndexList& list, const Tensor& values, bool accumulate) {
   TORCH_CHECK(values.scalar_type() == self.scalar_type(),
@@ -152,10 +174,7 @@ Value masked_select(const Tensor& self, const Tensor& mask) {
 }
 
 const OpFamily kIndex([] {
-  lower("index.Tensor", [](const Tensor& self, const IndexList& list) {
-    const Subscript subscript(self, list);
-    return gather(read(self), subscript.axes, subscript.indices);
-  });
+  lower("index.Tensor", subscripted);
   lower("_index_put_impl_", index_put);
   lower("nonzero", nonzero);
   lower("masked_select", masked_select);

@@ -44,7 +44,7 @@ Recipe recipe_of(Collective collective, ir::DType dtype, const ir::Dims& shape, 
                        .add_all(ranks)
                        .add_all(devices);
   return {.key = key,
-          .graph = [graph] { return graph; },
+          .graph = [graph]() -> const ir::Graph& { return graph; },
           .ranks = std::move(ranks),
           .devices = std::move(devices)};
 }
@@ -119,7 +119,7 @@ bool fusing() {
          Rehearsal::current() != nullptr;
 }
 
-Value run_alone(int device, Group& group, Collective collective, Value x) {
+Value run_alone(int device, Group& group, const Collective& collective, Value x) {
   x = computed(device, std::move(x));
   ++metrics().collectives;
   if (!has_interconnect(group)) return run_on_hosts(device, group, collective, x);

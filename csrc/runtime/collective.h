@@ -19,7 +19,7 @@ void leave_fusion();
 bool fusing();
 
 // `x` should be the only reference in hand, so that the cut can donate.
-ir::Value run_alone(int device, Group& group, ir::Collective collective, ir::Value x);
+ir::Value run_alone(int device, Group& group, const ir::Collective& collective, ir::Value x);
 ir::Value record_collective(int device, const Group& group, ir::Collective collective,
                             const ir::Value& x);
 

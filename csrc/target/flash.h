@@ -17,6 +17,6 @@ enum class FlashMode : uint8_t { Off, On, Interpreted };
 void set_flash_mode(FlashMode mode);
 
 // As tiled_attention. Gives nothing where the kernel does not apply.
-ir::Values flash_attention(const ir::Attention& attention, bool for_tpu);
+ir::Values flash_attention(const ir::Attention& in, bool for_tpu);
 
 }  // namespace tpu::target

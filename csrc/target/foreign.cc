@@ -22,7 +22,7 @@ std::string foreign_symbol(int64_t id) { return str("foreign_", id); }
 
 void define_foreign(int64_t id, Foreign function) {
   const std::scoped_lock lock(mutex);
-  defined().try_emplace(id, std::move(function));
+  defined().emplace(id, std::move(function));
 }
 
 double foreign_flops(int64_t id) {
