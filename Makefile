@@ -48,12 +48,14 @@ conformance: setup
 	  $(if $(ONLY),--again all -- "$$ONLY",--page docs/coverage.md)
 
 # Compiling is nearly all the cost of these two, so XLA generates plainer code, three times as fast.
+# A few large models run too slowly in such code, so those that fail get the usual code too.
 compat fuzz: export XLA_FLAGS := --xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false
 compat fuzz: export TORCH_TPU_CACHE_DIR := off
 compat fuzz: export OMP_NUM_THREADS := 1
 
 compat: setup
-	$(BIN)/torch-tpu compat models --out build/compat --jobs $(JOBS)
+	$(BIN)/torch-tpu compat models --out build/compat --jobs $(JOBS) --timeout 100 || \
+	  XLA_FLAGS= $(BIN)/torch-tpu compat models --out build/compat --jobs $(JOBS) --again failed
 
 fuzz: setup
 	PYTHONPATH=tests TORCH_TPU_FALLBACK=error $(BIN)/python -m fuzz --jobs $(JOBS)
