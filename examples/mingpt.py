@@ -29,8 +29,8 @@ class Block(nn.Module):
         query, key, value = self.project(x).unflatten(2, (3, HEADS, -1)).permute(2, 0, 3, 1, 4)
         attended = F.scaled_dot_product_attention(query, key, value, is_causal=True)
         x = x + self.merge(attended.transpose(1, 2).flatten(2))
-        y: torch.Tensor = self.mlp(x)
-        return x + y
+        y: torch.Tensor = x + self.mlp(x)
+        return y
 
 
 class GPT(nn.Module):

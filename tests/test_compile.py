@@ -411,6 +411,19 @@ def test_export_writes_a_program_and_runs_nothing(tmp_path):
     assert "stablehlo.tanh" in text and grown["executions"] == grown["programs"] == 0
 
 
+def test_a_view_of_an_input_that_was_written_through_out():
+    def function(x):
+        half = x.chunk(2, 1)[1]
+        row = half[2]
+        torch.add(half, half.cumsum(1), out=half)
+        return half, row.fill_(2), row[1::2]
+
+    def program(device, x):
+        return (torch.compile(function) if device == "tpu" else function)(x), x
+
+    compare(program, torch.arange(12.0).view(3, 4))
+
+
 def test_backward_can_retain_the_graph():
     def program(device, x):
         def function(x):

@@ -94,6 +94,11 @@ def _version() -> str:
     return f"tpu-{importlib.metadata.version('open-torch-tpu')}-{zlib.crc32(source)}"
 
 
+def _share_storage(inputs: Sequence[Any]) -> bool:
+    tensors = [x for x in inputs if isinstance(x, torch.Tensor) and torch._C._has_storage(x)]
+    return len({x.untyped_storage()._cdata for x in tensors}) < len(tensors)
+
+
 def compile_graph(
     graph: torch.fx.GraphModule, example_inputs: Sequence[Any], options: Mapping[str, Any]
 ) -> Callable[..., Any]:
@@ -106,8 +111,9 @@ def compile_graph(
     settings = {
         "bundled_autograd_cache": True,
         "force_non_lazy_backward_lowering": True,
-        # Replay fails on an output that views one of two overlapping inputs.
-        "view_replay_for_aliased_outputs": False,
+        # Replay fails on an output that views one of two overlapping inputs. Elsewhere it is
+        # needed, since the strides that stand in for it can be wrong after an `out=`.
+        "view_replay_for_aliased_outputs": not _share_storage(example_inputs),
     }
     if not options.get("serializable", True):
         settings["enable_autograd_cache"] = False
