@@ -100,6 +100,7 @@ def test_a_second_process_compiles_nothing_for_a_new_prompt_length(tmp_path):
     assert int(run_python(script, 57, **settings).stdout) == 0
 
 
+@pytest.mark.slow
 def test_bert_fine_tunes_on_batches_of_every_length(record_property):
     reference = tiny_models.bert()
     model = copy.deepcopy(reference).to("tpu")

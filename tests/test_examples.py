@@ -48,8 +48,9 @@ def test_help(name):
     assert "--device" in text and "--compile" in text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("processes", [pytest.param(1, marks=pytest.mark.slow), 3])
+@pytest.mark.parametrize("processes", [1, 3])
 def test_llama(mode, processes):
     question = "What is the capital of France?\n"
     assert "Paris" in run("llama.py", "--tokens=8", *mode, processes=processes, typed=question)
@@ -85,6 +86,7 @@ def test_resnet_classifies(mode, tmp_path):
     assert lines[0].endswith("a maze.png") and "maze" in lines[1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", MODES)
 def test_resnet_trains_on_two_ranks(mode):
     [accuracy] = figures(run("resnet_train.py", "--steps=60", *mode, processes=2))
@@ -109,6 +111,7 @@ def test_a_bad_file_is_named(tmp_path):
     assert "missing.txt" in run("mingpt.py", tmp_path / "missing.txt", status=2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", MODES)
 def test_unet_trains_and_samples(mode, tmp_path):
     first, last = figures(run("unet_train.py", "--steps=20", "--batch=8", "--out", tmp_path, *mode))

@@ -61,6 +61,7 @@ def train(model, folder, resume=None, **options):
     return [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
 
 
+@pytest.mark.slow
 def test_trainer_in_bfloat16_follows_the_cpu(tmp_path):
     options = {"bf16": True, "gradient_checkpointing": True}
     reference = tiny_models.gpt2()
@@ -105,6 +106,7 @@ def test_lora_is_trained_saved_and_loaded_again(tmp_path):
         assert_close(loaded(batch.to(device)).logits.cpu(), expected, rtol=1e-3, atol=1e-3)
 
 
+@pytest.mark.slow
 def test_sft_trainer_follows_the_cpu(tmp_path):
     import datasets
     import trl

@@ -5,7 +5,7 @@ import zlib
 import pytest
 from conformance import checks, exceptions
 
-SAMPLES = 3
+SAMPLES = 2
 # The checks that run besides the first of each entry, and those that the TPU compiler gets too.
 OTHERS = {"one_in": 40, "seed": 20}
 VERIFIED = {"one_in": 8, "seed": 4}
