@@ -52,7 +52,7 @@ def anchors(page):
 def test_links_paths_and_commands_exist():
     targets = re.findall(r"^([\w -]+):", (ROOT / "Makefile").read_text(), re.MULTILINE)
     for page, text in PAGES.items():
-        for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+        for file, anchor in re.findall(r"\w`?\]\((?!http)([^)#]*)#?([^)]*)\)", text):
             linked = (page.parent / file).resolve() if file else page
             assert linked.exists() and (not anchor or anchor in anchors(linked)), (page, anchor)
         for path in re.findall(
