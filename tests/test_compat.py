@@ -98,6 +98,7 @@ def project(tmp_path):
     return Project(tmp_path)
 
 
+@pytest.mark.slow
 def test_a_planted_fault_becomes_one_ticket_which_is_filed_once_and_then_fixed(project):
     gh = project.folder / "gh"
     gh.write_text('#!/bin/sh\nprintf "%s\\n" "$@" >> calls\necho https://example.test/1\n')

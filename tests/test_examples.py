@@ -13,11 +13,11 @@ import ranks
 import transformers as hf
 from support import SMOL
 
-pytestmark = pytest.mark.usefixtures("quick_children")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("quick_children")]
 
 EXAMPLES = pathlib.Path(__file__).parents[1] / "examples"
 NOT_EXAMPLES = {"common.py", "generate.py"}  # The second is the demo, in test_generate.py.
-MODES = [pytest.param([], id="eager"), pytest.param(["--compile"], marks=pytest.mark.slow)]
+MODES = [pytest.param([], id="eager"), pytest.param(["--compile"], id="compiled")]
 
 
 def run(name, *arguments, processes=1, typed="", status=0):
@@ -41,14 +41,12 @@ def figures(text):
     return [float(each) for each in re.findall(r"\d+\.\d+", text)]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", sorted({x.name for x in EXAMPLES.glob("*.py")} - NOT_EXAMPLES))
 def test_help(name):
     text = run(name, "--help")
     assert "--device" in text and "--compile" in text
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("processes", [1, 3])
 def test_llama(mode, processes):
@@ -57,7 +55,7 @@ def test_llama(mode, processes):
 
 
 @pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("kind", [pytest.param("Qwen3", marks=pytest.mark.slow), "Qwen3Moe"])
+@pytest.mark.parametrize("kind", ["Qwen3", "Qwen3Moe"])
 def test_qwen_with_a_small_random_checkpoint(kind, mode, tmp_path):
     tokenizer = hf.AutoTokenizer.from_pretrained(SMOL)
     config = getattr(hf, f"{kind}Config")(
@@ -86,7 +84,6 @@ def test_resnet_classifies(mode, tmp_path):
     assert lines[0].endswith("a maze.png") and "maze" in lines[1]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("mode", MODES)
 def test_resnet_trains_on_two_ranks(mode):
     [accuracy] = figures(run("resnet_train.py", "--steps=60", *mode, processes=2))
@@ -111,7 +108,6 @@ def test_a_bad_file_is_named(tmp_path):
     assert "missing.txt" in run("mingpt.py", tmp_path / "missing.txt", status=2)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("mode", MODES)
 def test_unet_trains_and_samples(mode, tmp_path):
     first, last = figures(run("unet_train.py", "--steps=20", "--batch=8", "--out", tmp_path, *mode))
