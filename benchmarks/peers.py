@@ -95,7 +95,7 @@ def main() -> None:
     parser.add_argument("--systems", nargs="+", choices=SYSTEMS, help="beside eager and tpu")
     parser.add_argument("--peer-python", help="that of an environment with requirements-peers.txt")
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--json", type=pathlib.Path, help="where to keep every measurement")
+    parser.add_argument("--json", type=pathlib.Path, help="keeps measurements; a later run adds")
     parser.add_argument("--chart", type=pathlib.Path, help="where to draw an SVG chart")
     options = parser.parse_args()
     pythons = dict.fromkeys(["eager", "tpu"], sys.executable)
@@ -112,6 +112,8 @@ def main() -> None:
         "bytes_per_second": limits.bytes_per_second(),
         "workloads": {},
     }
+    if options.json and options.json.exists():
+        run["workloads"] = json.loads(options.json.read_text())["workloads"]
     for name in options.workloads:
         print(f"Measuring {name}", file=sys.stderr)
         able = {s: python for s, python in pythons.items() if name in RUNS_ONLY.get(s, {name})}
