@@ -39,6 +39,14 @@ MISTAKES = {
         x[None, None], x.t()[None, None], x.t()[None, None]
     ),
     "overflowing fill": lambda x: x.byte().fill_(300),
+    "overflowing bounds": lambda x: x.char().clamp(0, 1000),
+    "overflowing least": lambda x: x.char().clamp_min(-1000),
+    "overflowing greatest": lambda x: x.short().clamp_max(1 << 20),
+    "overflowing hardtanh": lambda x: F.hardtanh(x.char(), 0, 1000),
+    "overflowing threshold": lambda x: F.threshold(x.char(), 1, 1000),
+    "class weights of an image": lambda x: F.nll_loss(
+        x.view(1, 2, 1, 3), x[:1, None].long(), weight=x[0]
+    ),
     "masked fill with floats": lambda x: x.masked_fill(x, 1),
     "max of nothing": lambda x: x[:0].max(),
     "topk": lambda x: x.topk(4),
@@ -74,6 +82,22 @@ def test_a_mistake_raises_at_the_call_as_on_the_cpu(name):
 def test_mixing_devices_raises(mix):
     with pytest.raises(RuntimeError, match="same device"):
         mix(torch.ones(2, 2, device="tpu"), torch.ones(2, 2))
+
+
+def test_arguments_that_would_be_read_out_of_bounds_raise():
+    """These ops leave such checks to their callers, so the CPU is no guide."""
+    aten, x = torch.ops.aten, torch.ones(1, 2, 4, 8, device="tpu")
+    with pytest.raises(RuntimeError, match=r"native_batch_norm_backward.*got None"):
+        aten.native_batch_norm_backward(x, x, *[None] * 5, True, 1e-5, [True, False, False])
+    with pytest.raises(RuntimeError, match="same dtype"):
+        aten._scaled_dot_product_fused_attention_overrideable(x, x.half(), x.half())
+
+
+@pytest.mark.parametrize("size", [0, 1])
+def test_masked_scatter_needs_enough_elements(size):
+    x = torch.ones(2, device="tpu")
+    with pytest.raises(RuntimeError, match="masked_scatter"):
+        x.masked_scatter(x > 0, x[:size]).cpu()
 
 
 def test_a_device_that_does_not_exist_raises():

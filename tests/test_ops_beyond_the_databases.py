@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import to_host
+from support import EXACT, compare, to_host
 
 
 def on_device(*tensors):
@@ -87,3 +87,43 @@ def test_constants_compare_by_their_signs():
     """Both sides are part of the program here, so the compiler folds them."""
     rows = torch.nonzero_static(torch.ones(5, 0, 5, device="tpu"), size=2, fill_value=7)
     assert rows.tolist() == [[7] * 3] * 2
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int32, torch.int64])
+def test_integer_powers_wrap(dtype):
+    bases, exponents = torch.tensor([[-1], [0], [2], [31]]), torch.tensor([-3, 0, 5, 64, 65, 127])
+    compare(lambda _, a, b: (a**b, a**100), bases.to(dtype), exponents.to(dtype), **EXACT)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "shapes", "tolerance"),
+    [(torch.float32, [101, 1e4, 1e13, 1e30], 2e-5), (torch.float64, [10001, 1e8, 1e12], 1e-7)],
+)
+def test_the_incomplete_gamma_function_of_large_shapes(dtype, shapes, tolerance):
+    a = torch.tensor(shapes, dtype=dtype)[:, None]
+    x = torch.cat([a + a.sqrt() * torch.linspace(-4, 4, 9), a / 1e3, a * 1e3], 1)
+    for function in (torch.igamma, torch.igammac):
+        expected = function(a.double(), x.double()).to(dtype)
+        actual = function(*on_device(a, x)).cpu()
+        torch.testing.assert_close(actual, expected, rtol=tolerance, atol=1e-30)
+
+
+def test_the_gamma_distribution_of_a_vast_shape_is_normal():
+    # The CPU is no reference here: its log1p(d) - d cancels, and it is off by up to 14%.
+    a, z = torch.tensor(2.0**100, dtype=torch.float64), torch.arange(-4, 5).double()
+    actual = torch.igamma(*on_device(a, a + 2.0**50 * z)).cpu()
+    torch.testing.assert_close(actual, torch.special.ndtr(z), rtol=1e-10, atol=0)
+
+
+def test_loops_count_further_than_a_float_can():
+    one, degree = on_device(torch.ones(1), torch.tensor(2e7))
+    assert torch.special.chebyshev_polynomial_t(one, degree).item() == 1
+
+
+def test_the_slope_of_a_gamma_sample_of_a_large_shape():
+    a = torch.tensor([[1001], [1e5], [1e30]])
+    a, x = torch.broadcast_tensors(a, a + a.sqrt() * torch.linspace(-3, 3, 5))
+    actual = torch._standard_gamma_grad(*on_device(a, x)).cpu()
+    # In float64 these shapes are still summed, which is another method.
+    summed = torch._standard_gamma_grad(*on_device(a[:2].double(), x[:2].double())).cpu()
+    torch.testing.assert_close(actual, torch.cat([summed.float(), torch.ones(1, 5)]))

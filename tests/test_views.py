@@ -152,6 +152,15 @@ def test_dtype_views_alias_the_same_bytes(dtype):
     compare(program, torch.randn(3, 4), **EXACT)
 
 
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.float32])
+def test_a_write_through_a_boolean_view_keeps_the_other_bytes(dtype):
+    def program(device, x):
+        x.view(torch.bool)[1:3] = torch.tensor([True, False], device=device)
+        return x
+
+    compare(program, torch.arange(2, 7).to(dtype), **EXACT)
+
+
 def test_dtype_view_keeps_the_odd_bytes_at_the_end():
     def program(device, x):
         x[:8].view(torch.int32).add_(1)

@@ -13,9 +13,9 @@ at::Tensor empty_strided(c10::IntArrayRef sizes, c10::IntArrayRef strides, c10::
                          c10::DeviceIndex device);
 
 runtime::Slot& slot_of(const c10::Storage& storage);
-// Keeps as much of the contents as fits.
 // Throws if it is real, while a run is being planned.
 void require_replaceable(const c10::Storage& storage);
+// Keeps as much of the contents as fits.
 void resize_storage(const c10::Storage& storage, size_t bytes);
 
 }  // namespace tpu::device

@@ -69,18 +69,13 @@ class Storages {
 };
 
 bool is_part_of_storage(const Tensor& x) {
-  int64_t span = 1;
-  for (int64_t axis = 0; axis < x.dim(); ++axis) span += (x.size(axis) - 1) * x.stride(axis);
-  return x.numel() > 0 && span * x.element_size() < static_cast<int64_t>(x.storage().nbytes());
+  return x.numel() > 0 && extent(x) * x.element_size() < static_cast<int64_t>(x.storage().nbytes());
 }
 
 // All that a capture can depend on.
 Hash signature(const Operands& inputs, Storages& storages) {
   Hash hash;
-  for (const auto backend : {at::Float32Backend::MKLDNN, at::Float32Backend::CUDA}) {
-    hash.add(static_cast<uint64_t>(
-        at::globalContext().float32Precision(backend, at::Float32Op::MATMUL)));
-  }
+  hash.add(static_cast<uint64_t>(matmul_precision()));
   for (const c10::IValue& input : inputs) {
     if (input.isTensor()) {
       const Tensor& x = input.toTensor();

@@ -1,5 +1,7 @@
 #include "device/convert.h"
 
+#include <ATen/Context.h>
+
 #include "ir/math.h"
 
 namespace tpu::device {
@@ -48,6 +50,17 @@ ir::Value to_checked_value(const c10::Scalar& number, ir::DType dtype) {
 #undef TPU_CASE
   }
   return to_value(number, dtype);
+}
+
+ir::Precision matmul_precision() {
+  // Both of PyTorch's interfaces for this setting keep the per-backend values up to date.
+  const at::Context& context = at::globalContext();
+  const auto of = [&](at::Float32Backend backend) {
+    return context.float32Precision(backend, at::Float32Op::MATMUL);
+  };
+  if (of(at::Float32Backend::MKLDNN) == at::Float32Precision::BF16) return ir::Precision::Default;
+  return of(at::Float32Backend::CUDA) == at::Float32Precision::TF32 ? ir::Precision::High
+                                                                    : ir::Precision::Highest;
 }
 
 void throw_to_torch(const Error& error, std::string_view op) {

@@ -5,7 +5,7 @@
 #include <c10/core/ScalarType.h>
 #include <c10/util/ArrayRef.h>
 
-#include "ir/node.h"
+#include "ir/builder.h"
 #include "support/error.h"
 
 namespace tpu::device {
@@ -20,6 +20,9 @@ inline c10::IntArrayRef to_sizes(const ir::Dims& dims) { return {dims.begin(), d
 // A run-time input of the program. The checked form throws if the number does not fit.
 ir::Value to_value(const c10::Scalar& number, ir::DType dtype);
 ir::Value to_checked_value(const c10::Scalar& number, ir::DType dtype);
+
+// From torch.set_float32_matmul_precision.
+ir::Precision matmul_precision();
 
 [[noreturn]] void throw_to_torch(const Error& error, std::string_view op);
 

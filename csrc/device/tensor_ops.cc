@@ -1,4 +1,4 @@
-// The ops that make tensors and views. They touch metadata only, and record nothing.
+// The ops that make tensors and views. They record nothing, unless a storage grows.
 #include <ATen/EmptyTensor.h>
 #include <ATen/native/Resize.h>
 #include <ATen/ops/_reshape_alias_native.h>

@@ -19,8 +19,6 @@ int64_t storage_bytes(const at::Tensor& tensor) {
   return static_cast<int64_t>(tensor.storage().nbytes());
 }
 
-Value flatten(const Value& x) { return reshape(x, {x.numel()}); }
-
 Value fit(const Value& x, int64_t count) {
   return x.numel() == count ? x : resize(flatten(x), {count});
 }
@@ -44,9 +42,8 @@ Value retype_loaded_bytes(const at::Tensor& tensor, const Value& bytes, DType dt
   return typed;
 }
 
-// All of the tensor's storage, in the tensor's dtype.
-Value contents(const at::Tensor& tensor) {
-  const DType dtype = to_dtype(tensor.scalar_type());
+// All of the tensor's storage, as elements of `dtype`.
+Value contents(const at::Tensor& tensor, DType dtype) {
   const int64_t count = storage_bytes(tensor) / width(dtype);
   Value stored = slot_of(tensor.storage()).get();
   if (!stored) return zeros({count}, dtype);
@@ -61,10 +58,8 @@ Value contents(const at::Tensor& tensor) {
 
 // A storage can be shrunk under its tensors, as FSDP does.
 void require_in_bounds(const at::Tensor& tensor) {
-  int64_t last = tensor.storage_offset();
-  for (int64_t axis = 0; axis < tensor.dim(); ++axis)
-    last += (tensor.size(axis) - 1) * tensor.stride(axis);
-  TORCH_CHECK((last + 1) * tensor.element_size() <= storage_bytes(tensor), "a tensor of sizes ",
+  const int64_t end = tensor.storage_offset() + extent(tensor);
+  TORCH_CHECK(end * tensor.element_size() <= storage_bytes(tensor), "a tensor of sizes ",
               tensor.sizes(), " reaches beyond its storage of ", storage_bytes(tensor), " bytes");
 }
 
@@ -78,6 +73,13 @@ c10::Scalar only_element(const at::Tensor& tensor) {
 }
 
 }  // namespace
+
+int64_t extent(const at::Tensor& tensor) {
+  int64_t span = 1;
+  for (int64_t axis = 0; axis < tensor.dim(); ++axis)
+    span += (tensor.size(axis) - 1) * tensor.stride(axis);
+  return span;
+}
 
 bool covers_storage(const at::Tensor& tensor) {
   return tensor.storage_offset() == 0 && tensor.is_non_overlapping_and_dense() &&
@@ -114,11 +116,10 @@ Value read(const at::Tensor& tensor, DType dtype) {
 }
 
 Value read(const at::Tensor& tensor) {
-  if (tensor.is_cpu()) return read(tensor, to_dtype(tensor.scalar_type()));
-  if (tensor.numel() == 0 || tensor._is_zerotensor()) {
-    return zeros(to_dims(tensor.sizes()), to_dtype(tensor.scalar_type()));
-  }
-  const Value stored = hold_back_if_recomputing(tensor.storage(), contents(tensor));
+  const DType dtype = to_dtype(tensor.scalar_type());
+  if (tensor.is_cpu()) return read(tensor, dtype);
+  if (tensor.numel() == 0 || tensor._is_zerotensor()) return zeros(to_dims(tensor.sizes()), dtype);
+  const Value stored = hold_back_if_recomputing(tensor.storage(), contents(tensor, dtype));
   if (tensor.is_contiguous() && covers_storage(tensor)) {
     return apply_flags(tensor, reshape(stored, to_dims(tensor.sizes())));
   }
@@ -140,12 +141,14 @@ void write(const at::Tensor& tensor, const Value& value) {
     return;
   }
   require_in_bounds(tensor);
-  const Value stored = contents(tensor);
+  const Value old = slot.get();
+  // As booleans, the other bytes of the storage would all become 0 or 1.
+  const bool as_bytes = fitted.dtype() == DType::Bool && old && old.dtype() != DType::Bool;
+  const Value stored = contents(tensor, as_bytes ? DType::U8 : fitted.dtype());
   const Geometry view = geometry_of(tensor);
-  Value updated = Window(stored.shape(), view).write(stored, fitted);
+  Value updated = Window(stored.shape(), view).write(stored, convert(fitted, stored.dtype()));
   // Bytes at the end of the storage may be too few for an element of this dtype.
   if (const int64_t bytes = storage_bytes(tensor); updated.bytes() < bytes) {
-    const Value old = slot.get();
     const Value before =
         old ? flatten(reinterpret(old, DType::U8, bytes)) : zeros({bytes}, DType::U8);
     updated = update(before, flatten(reinterpret(updated, DType::U8, updated.bytes())), {0});

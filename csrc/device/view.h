@@ -15,6 +15,8 @@ ir::Value read(const at::Tensor& tensor, ir::DType dtype);
 void write(const at::Tensor& tensor, const ir::Value& value);
 at::Tensor to_tensor(const ir::Value& value, c10::DeviceIndex device);
 
+// The elements of storage from the tensor's first to its last, if it has any.
+int64_t extent(const at::Tensor& tensor);
 // Whether the tensor names each element of its storage exactly once.
 bool covers_storage(const at::Tensor& tensor);
 // The shape in which such a tensor's value is stored.

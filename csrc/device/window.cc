@@ -94,10 +94,10 @@ bool Window::decode_box(Dims shape, const Runs& runs) {
 
 // Otherwise, unless the view overlaps itself, each run cuts the rows of the one before into rows
 // of its own stride.
-bool Window::decode_nested(int64_t stored_count, const Runs& runs) {
+void Window::decode_nested(int64_t stored_count, const Runs& runs) {
   int64_t span = 1;
   for (int64_t i = runs.size() - 1; i >= 0; --i) {
-    if (runs[i].stride < span) return false;
+    if (runs[i].stride < span) return;
     span += (runs[i].size - 1) * runs[i].stride;
   }
   Runs levels = runs;
@@ -112,7 +112,6 @@ bool Window::decode_nested(int64_t stored_count, const Runs& runs) {
     outer.back() = run.size;
     outer.push_back(run.stride);
   }
-  return true;
 }
 
 Value Window::positions(int64_t stored_count) const {
@@ -127,7 +126,7 @@ Value Window::positions(int64_t stored_count) const {
 
 Value Window::read(const Value& stored) const {
   Value x = stored;
-  if (steps_.empty()) x = gather(reshape(x, {x.numel()}), {0}, {positions(x.numel())});
+  if (steps_.empty()) x = gather(flatten(x), {0}, {positions(x.numel())});
   for (const Step& step : steps_)
     x = slice(resize(reshape(x, step.outer), step.room), step.start, step.inner);
   x = transpose(reshape(x, select_axes(view_.sizes, order_)),
@@ -148,8 +147,7 @@ Value Window::write(const Value& stored, const Value& value) const {
   Value part = in_memory_order(value, view_);
   if (steps_.empty()) {
     const Value index = positions(stored.numel());
-    part = scatter(Op::Select, reshape(stored, {stored.numel()}), {0}, {index},
-                   reshape(part, index.shape()));
+    part = scatter(Op::Select, flatten(stored), {0}, {index}, reshape(part, index.shape()));
   }
   Values wholes;
   Value x = stored;

@@ -37,7 +37,7 @@ class Window {
   using Runs = InlineVector<Run, 5>;
 
   bool decode_box(ir::Dims shape, const Runs& runs);
-  bool decode_nested(int64_t stored_count, const Runs& runs);
+  void decode_nested(int64_t stored_count, const Runs& runs);
   ir::Value positions(int64_t stored_count) const;
 
   const Geometry& view_;

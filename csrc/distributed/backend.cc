@@ -28,13 +28,13 @@ class Work final : public c10d::Work {
   Work(int rank, OpType type, const char* title, Tensors outputs,
        std::function<int(Timeout)> rest = nullptr)
       : c10d::Work(rank, type, title), outputs_(std::move(outputs)), rest_(std::move(rest)) {
-    if (!rest_) complete();
+    if (!rest_) finish();
   }
 
   bool wait(Timeout timeout) override {
     if (rest_) {
       sender_ = std::exchange(rest_, nullptr)(timeout);
-      complete();
+      finish();
     }
     return true;
   }
@@ -49,8 +49,6 @@ class Work final : public c10d::Work {
   }
 
  private:
-  void complete() { finish(); }
-
   Tensors outputs_;
   std::function<int(Timeout)> rest_;
   int sender_ = -1;
@@ -91,9 +89,7 @@ class Backend final : public c10d::Backend {
     init();
   }
 
-  const std::string getBackendName() const override {
-    return "tpu_dist";
-  }  // NOLINT(readability-const-return-type)
+  const std::string getBackendName() const override { return "tpu_dist"; }
   void setTimeout(Timeout timeout) override { group_->gloo().setTimeout(timeout); }
   void setSequenceNumberForGroup() override {}
   uint64_t getSequenceNumberForGroup() override { return calls_; }

@@ -18,8 +18,7 @@ using at::Tensor;
 using device::read;
 using device::reinterpret;
 
-Value flat(const Value& x) { return reshape(x, {x.numel()}); }
-Value with_rows(const Value& x) { return x.rank() == 0 ? flat(x) : x; }
+Value with_rows(const Value& x) { return x.rank() == 0 ? flatten(x) : x; }
 void store(const Tensor& tensor, const Value& x) {
   device::write(tensor, reshape(x, device::to_dims(tensor.sizes())));
 }
@@ -33,10 +32,8 @@ Numbers counts_of(const Tensors& tensors) {
 
 // A TPU has no broadcast, so the other ranks add zeros. As integers, that changes no bit.
 Value to_bits(const Value& x) {
-  const DType bits = width(x.dtype()) >= 4   ? DType::S32
-                     : width(x.dtype()) == 2 ? DType::S16
-                                             : DType::S8;
-  return flat(reinterpret(x, bits, x.bytes() / width(bits)));
+  const DType bits = signed_dtype(std::min<int64_t>(width(x.dtype()), 4));
+  return flatten(reinterpret(x, bits, x.bytes() / width(bits)));
 }
 
 void store_bits(const Tensor& tensor, const Value& bits) {
@@ -47,7 +44,7 @@ void store_bits(const Tensor& tensor, const Value& bits) {
 Value joined(const Tensors& tensors, int64_t room = -1) {
   Values parts;
   for (const Tensor& tensor : tensors)
-    parts.push_back(resize(flat(read(tensor)), {room < 0 ? tensor.numel() : room}));
+    parts.push_back(resize(flatten(read(tensor)), {room < 0 ? tensor.numel() : room}));
   return concat(parts, 0);
 }
 
@@ -56,7 +53,7 @@ Value starts_of(const Numbers& counts) {
   Values starts;
   int64_t start = 0;
   for (const int64_t count : counts)
-    starts.push_back(flat(integer_scalar(std::exchange(start, start + count), DType::S32)));
+    starts.push_back(flatten(integer_scalar(std::exchange(start, start + count), DType::S32)));
   return concat(starts, 0);
 }
 
@@ -116,7 +113,7 @@ Value Collectives::run(Kind kind, Value x, const c10d::ReduceOp& op) const {
   const Op combiner = combiner_of(op, dtype);
   if (op.op_ == c10d::ReduceOp::PREMUL_SUM) x = premultiplied(x, op);
   if (is(dtype, kComplex)) {
-    x = flat(reinterpret(x, real_dtype(dtype), 2 * x.numel()));
+    x = flatten(reinterpret(x, real_dtype(dtype), 2 * x.numel()));
   } else if (width(dtype) == 1 && !is(dtype, kInteger)) {
     x = convert(x, dtype == DType::Bool ? DType::U8 : DType::F32);
   }
@@ -161,7 +158,7 @@ void Collectives::reduce_scatter(const Tensor& output, const Tensor& input,
                                  const c10d::ReduceOp& op) const {
   require_parts(input, output, group_.size());
   const bool by_rows = input.dim() > 0 && input.size(0) % group_.size() == 0;
-  Value x = by_rows ? read(input) : flat(read(input));
+  Value x = by_rows ? read(input) : flatten(read(input));
   store(output, run(Kind::ReduceScatter, std::move(x), op));
 }
 
@@ -186,14 +183,14 @@ void Collectives::reduce_scatter(const Tensor& output, const Tensors& inputs,
   require_parts(inputs[group_.rank()], output, 1);
   const Value own =
       run(Kind::ReduceScatter, joined(inputs, std::ranges::max(counts_of(inputs))), op);
-  store(output, resize(flat(own), {output.numel()}));
+  store(output, resize(flatten(own), {output.numel()}));
 }
 
 void Collectives::gather(const Tensors& outputs, const Tensor& input, int64_t root) const {
   is_rank(root);
   if (root == group_.rank()) require_one_each(outputs);
   for (const Tensor& output : outputs) require_parts(output, input, 1);
-  const Value all = unfused().run(Kind::AllGather, flat(read(input)));
+  const Value all = unfused().run(Kind::AllGather, flatten(read(input)));
   for (int64_t rank = 0; rank < std::ssize(outputs); ++rank)
     store(outputs[rank], narrow(all, 0, rank * input.numel(), input.numel()));
   unfused();
@@ -230,7 +227,7 @@ Value Collectives::exchange_rows(const std::function<Value()>& rows, const Numbe
     }
   }
   const auto room = static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(most)));
-  const Value taken = flat(unsqueeze(starts_of(sent), 1) + iota({size, room}, 1, DType::S32));
+  const Value taken = flatten(unsqueeze(starts_of(sent), 1) + iota({size, room}, 1, DType::S32));
   Value packed = ir::gather(rows(), {0}, {taken});
   const Value parts = alone.run(Kind::AllToAll, std::move(packed));
 

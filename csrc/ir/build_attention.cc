@@ -18,6 +18,9 @@ enum Attribute : uint8_t {
 
 Value Attention::build(Result result) const {
   require_kind(query.dtype(), info(Op::Attention).accepts);
+  TPU_REQUIRE(key.dtype() == query.dtype() && value.dtype() == query.dtype(),
+              "expected query, key and value of the same dtype, but got ", info(query.dtype()).name,
+              ", ", info(key.dtype()).name, " and ", info(value.dtype()).name);
   TPU_REQUIRE(query.rank() == 4 && key.rank() == 4 && value.rank() == 4 &&
                   key.shape().slice(0, 3) == value.shape().slice(0, 3) &&
                   query.size(0) == key.size(0) && query.size(3) == key.size(3) && key.size(1) > 0 &&

@@ -1,3 +1,5 @@
+#include <cmath>
+
 #include "ir/math.h"
 #include "support/error.h"
 
@@ -76,6 +78,11 @@ Sorted sort(const Value& x, int64_t axis, bool descending) {
   const Value positions = iota(x.shape(), axis, index_dtype(x.size(axis)));
   return {make(Op::Sort, x.dtype(), x.shape(), {x, positions}, {axis, direction, 0}),
           make(Op::Sort, positions.dtype(), x.shape(), {x, positions}, {axis, direction, 1})};
+}
+
+Value sorts_last(DType dtype, bool descending) {
+  if (descending) return lowest(dtype);
+  return is(dtype, kFloat) ? constant(NAN, dtype) : highest(dtype);
 }
 
 Value swap_last_axes(const Value& x) { return transpose(x, last_axes_swapped(x.rank())); }

@@ -52,11 +52,13 @@ Values while_loop(const Values& initial, const std::function<Value(const Values&
 Values for_loop(const Value& turns, const Values& initial,
                 const std::function<Values(const Value&, const Values&)>& body) {
   Values state = initial;
-  state.push_back(constant(0, turns.dtype()));
+  // Adding 1 to a large float would change nothing.
+  const Value limit = is(turns.dtype(), kFloat) ? convert(turns, DType::S32) : turns;
+  state.push_back(constant(0, limit.dtype()));
   state = while_loop(
-      state, [&](const Values& now) { return now.back() < turns; },
+      state, [&](const Values& now) { return now.back() < limit; },
       [&](const Values& now) {
-        Values next = body(now.back(), now.slice(0, initial.size()));
+        Values next = body(convert(now.back(), turns.dtype()), now.slice(0, initial.size()));
         next.push_back(now.back() + 1);
         return next;
       });

@@ -85,6 +85,7 @@ struct Sorted {
 // Stable, with NaN above everything. Operands: `x` and its positions along the axis.
 // Attributes: the axis, `descending`, and which operand is the result.
 Sorted sort(const Value& x, int64_t axis, bool descending);
+Value sorts_last(DType dtype, bool descending);
 
 // How many bfloat16 passes a TPU spends on a float32 product: one, three or six.
 enum class Precision : uint8_t { Default, High, Highest };

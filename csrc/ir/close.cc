@@ -26,10 +26,6 @@ class Unpacker {
   int64_t position_ = 0;
 };
 
-Value parameter(int64_t index, DType dtype, const Dims& shape) {
-  return make(Op::Parameter, dtype, shape, {}, {index});
-}
-
 Value poison_for(const Node& node) {
   if (is(node.dtype, kInexact)) return constant(NAN, node.dtype);
   return Trace::position(&node) % 2 == 0 ? highest(node.dtype) : lowest(node.dtype);
@@ -43,7 +39,7 @@ Graph close(const Trace& trace, const Padding* padding, bool poison) {
   const Symbols symbols(trace, plan.pattern);
 
   const int64_t words = std::ssize(pack_scalars(trace)) + std::ssize(plan.capacities);
-  const Value pack = parameter(std::ssize(trace.inputs()), DType::U32, {words});
+  const Value pack = make(Op::Parameter, DType::U32, {words});
   Unpacker unpacker(pack);
   std::vector<Value> closed(trace.nodes().size());
   for (const Node* node : trace.scalars())
@@ -63,8 +59,7 @@ Graph close(const Trace& trace, const Padding* padding, bool poison) {
     }
     Value& result = closed[Trace::position(node)];
     if (node->op == Op::Data) {
-      const int64_t index = std::ssize(graph.parameters);
-      graph.parameters.push_back(parameter(index, node->dtype, axes.capacities(shape)));
+      graph.parameters.push_back(make(Op::Parameter, node->dtype, axes.capacities(shape)));
       result = axes.spread(graph.parameters.back(), shape);
     } else if (node->op == Op::Check) {
       flags.push_back(reshape(operands[1], {1}));

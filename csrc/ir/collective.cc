@@ -22,4 +22,13 @@ Collective Collective::of(const Node& node) {
           attributes[3], attributes.slice(4, attributes.size())};
 }
 
+Graph with_replicas(const Graph& graph, const std::function<Dims(int64_t)>& of_group) {
+  return rewrite(graph, [&](const Node& node, const Values& operands) {
+    if (node.op != Op::Collective) return Value();
+    Collective collective = Collective::of(node);
+    collective.replicas = of_group(collective.group);
+    return collective.build(operands[0]);
+  });
+}
+
 }  // namespace tpu::ir

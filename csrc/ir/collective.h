@@ -1,7 +1,7 @@
 // The ways in which the ranks of a group exchange values.
 #pragma once
 
-#include "ir/node.h"
+#include "ir/graph.h"
 
 namespace tpu::ir {
 
@@ -21,5 +21,8 @@ struct Collective {
   Value build(const Value& x) const;
   static Collective of(const Node& node);
 };
+
+// The graph, with the replicas that `of_group` gives for the group of each collective.
+Graph with_replicas(const Graph& graph, const std::function<Dims(int64_t)>& of_group);
 
 }  // namespace tpu::ir

@@ -66,6 +66,11 @@ constexpr DType wide(DType dtype) {
   return is(dtype, kFloat) && width(dtype) < 4 ? DType::F32 : dtype;
 }
 
+constexpr DType signed_dtype(int64_t bytes) {
+  if (bytes <= 2) return bytes == 1 ? DType::S8 : DType::S16;
+  return bytes == 4 ? DType::S32 : DType::S64;
+}
+
 constexpr DType real_dtype(DType dtype) {
   if (!is(dtype, kComplex)) return dtype;
   return dtype == DType::C64 ? DType::F32 : DType::F64;

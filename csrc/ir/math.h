@@ -96,6 +96,14 @@ inline Value sign(const Value& x) {
 }
 inline Value sigmoid(const Value& x) { return 1 / (1 + exp(-x)); }
 
+inline Value flatten(const Value& x) { return reshape(x, {x.numel()}); }
+inline Value squeeze(const Value& x, int64_t axis) {
+  return reshape(x, remove_axes(x.shape(), {axis}));
+}
+inline Dims other_axes(const Value& x, const Dims& axes) {
+  return remove_axes(all_axes(x.rank()), axes);
+}
+
 inline Value sum(const Value& x, const Dims& axes) { return reduce(Op::Add, x, axes); }
 inline Value amax(const Value& x, const Dims& axes) { return reduce(Op::Max, x, axes); }
 inline Value amin(const Value& x, const Dims& axes) { return reduce(Op::Min, x, axes); }
@@ -111,7 +119,7 @@ inline Value mean(const Value& x, const Dims& axes) { return sum(x, axes) / coun
 
 // Broadcasts the result of a reduction of `x` over `axes` back to the shape of `x`.
 inline Value unreduce(const Value& reduced, const Value& x, const Dims& axes) {
-  return broadcast(reduced, x.shape(), remove_axes(all_axes(x.rank()), axes));
+  return broadcast(reduced, x.shape(), other_axes(x, axes));
 }
 
 }  // namespace tpu::ir

@@ -4,6 +4,7 @@
 #include <memory>
 
 #include "ir/op.h"
+#include "support/error.h"
 #include "support/inline_vector.h"
 
 namespace tpu::ir {
@@ -59,7 +60,7 @@ class Value {
 
   explicit operator bool() const { return node_ != nullptr; }
   const Node* node() const { return node_; }
-  const Node* operator->() const { return node_; }
+  const Node* operator->() const;
 
   DType dtype() const;
   const Dims& shape() const;
@@ -125,7 +126,13 @@ inline Value::~Value() {
   }
 }
 
-inline DType Value::dtype() const { return node_->dtype; }
-inline const Dims& Value::shape() const { return node_->shape; }
+inline const Node* Value::operator->() const {
+  // An optional argument that an op turns out to need.
+  TPU_REQUIRE(node_ != nullptr, "expected a tensor, but got None");
+  return node_;
+}
+
+inline DType Value::dtype() const { return (*this)->dtype; }
+inline const Dims& Value::shape() const { return (*this)->shape; }
 
 }  // namespace tpu::ir

@@ -62,7 +62,7 @@ namespace tpu::ir {
   X(Select, "stablehlo.select", kAnyKind)                     \
   X(Threefry, "", kUnsigned)
 
-// The operands and attributes of these are described by their builders in ir/builder.h.
+// The operands and attributes of these are described by their builders, most in ir/builder.h.
 #define TPU_FOR_EACH_OTHER_OP(X)                               \
   X(Data, "", kAnyKind)                                        \
   X(Parameter, "", kAnyKind)                                   \
@@ -110,7 +110,7 @@ enum class Op : uint8_t {
 
 struct OpInfo {
   std::string_view name;
-  std::string_view mlir_name;  // Empty if the op is rewritten before it is printed.
+  std::string_view mlir_name;  // Empty if the op has no one name in MLIR.
   Kinds accepts;
 };
 

@@ -215,10 +215,8 @@ class Padder {
   // Padding gets the key that sorts last; stability keeps it behind elements with that key.
   Value padded_sort() const {
     const Dims axis{node_.attributes[0]};
-    const DType dtype = in_[0].dtype();
-    const Value greatest = is(dtype, kFloat) ? constant(NAN, dtype) : highest(dtype);
     const Value keys =
-        axes_.mask(in_[0], shape_, axis, node_.attributes[1] != 0 ? lowest(dtype) : greatest);
+        axes_.mask(in_[0], shape_, axis, sorts_last(in_[0].dtype(), node_.attributes[1] != 0));
     const Value sorted =
         same_op({axes_.compact(keys, shape_, axis), axes_.compact(in_[1], shape_, axis)});
     return axes_.spread(sorted, shape_, axis);

@@ -121,7 +121,9 @@ const OpFamily kActivation([] {
     return maximum(x, 0);
   });
   arithmetic<structured_threshold>(
-      "threshold", [](V x, V threshold, V fill) { return where(x <= threshold, fill, x); });
+      "threshold", [](V x, const Scalar& threshold, const Scalar& fill) {
+        return where(x <= bound_like(x, threshold), bound_like(x, fill), x);
+      });
   arithmetic<structured_threshold_backward>("threshold_backward", [](V grad, V x, V threshold) {
     return where(x <= threshold, 0, grad);
   });
@@ -145,7 +147,9 @@ const OpFamily kActivation([] {
   arithmetic<structured_softshrink>("softshrink",
                                     [](V x, V limit) { return x - clamp(x, -limit, limit); });
   arithmetic<structured_softshrink_backward>("softshrink_backward", shrink_backward);
-  pointwise<SameDtype>("hardtanh", [](V x, V low, V high) { return clamp(x, low, high); });
+  pointwise<SameDtype>("hardtanh", [](V x, const Scalar& low, const Scalar& high) {
+    return clamp(x, bound_like(x, low), bound_like(x, high));
+  });
   arithmetic<Promoted>("hardtanh_backward", [](V grad, V x, V low, V high) {
     return where((x <= low) | (x >= high), 0, grad);
   });

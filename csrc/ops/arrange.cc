@@ -6,6 +6,7 @@
 #include <ATen/ops/triu_meta.h>
 
 #include "ops/common.h"
+#include "ops/matrix.h"
 
 namespace tpu::ops {
 namespace {
@@ -70,8 +71,7 @@ Value triangle_indices(int64_t rows, int64_t columns, int64_t offset,
 Value eye(Call& call, int64_t rows, int64_t columns) {
   TORCH_CHECK(rows >= 0 && columns >= 0, "eye: sizes must be greater or equal to 0, got ", rows,
               " and ", columns);
-  return convert(iota({rows, columns}, 0, DType::S32) == iota({rows, columns}, 1, DType::S32),
-                 call.dtype());
+  return matrix::identity({rows, columns}, call.dtype());
 }
 
 Value cat(Call& call, at::TensorList tensors, int64_t dim) {

@@ -63,15 +63,16 @@ Value divide(Call& call, V a, V b, std::optional<std::string_view> rounding) {
 Value power(V base, V exponent) {
   if (is(base.dtype(), kInexact)) return pow(base, exponent);
   // By squaring. XLA's own gives up on exponents of 64 and more.
-  Value result = constant(1, base.dtype());
-  Value square = base;
-  for (int64_t bit = 0; bit < 6; ++bit) {
-    result = where(((exponent >> static_cast<double>(bit)) & 1) != 0, result * square, result);
-    square = square * square;
-  }
-  // Beyond that, only 0, 1 and -1 do not overflow.
-  result = where((exponent >= 64) & (base == 0), 0, result);
-  return is(base.dtype(), kSigned) ? where((exponent < 0) & (abs(base) != 1), 0, result) : result;
+  const Dims shape = broadcast_shapes(base.shape(), exponent.shape());
+  const Values start{broadcast_to(constant(1, base.dtype()), shape), base,
+                     where(exponent < 0, exponent & 1, exponent)};
+  const Value result = while_loop(
+      start, [](const Values& now) { return amax(now[2] != 0); },
+      [](const Values& now) {
+        return Values{where((now[2] & 1) != 0, now[0] * now[1], now[0]), now[1] * now[1],
+                      now[2] >> 1};
+      })[0];
+  return where((exponent < 0) & (abs(base) != 1), 0, result);
 }
 
 // These exponents choose an algorithm, so they are part of the program.
@@ -112,9 +113,7 @@ Value gcd(V a, V b) {
 // Floats of one sign are ordered as their bits are.
 Value next_after(V from, V to) {
   require_kind(from.dtype(), kFloat);
-  const DType whole = width(from.dtype()) == 8   ? DType::S64
-                      : width(from.dtype()) == 4 ? DType::S32
-                                                 : DType::S16;
+  const DType whole = signed_dtype(width(from.dtype()));
   const Value bits = bitcast(from, whole), goal = bitcast(to, whole);
   const Value size = bits & highest(whole), goal_size = goal & highest(whole);
   const Value shrinks = (size > goal_size) | ((bits ^ goal) < 0);

@@ -2,7 +2,6 @@
 
 #include <ATen/ops/tensor.h>
 
-#include <ATen/Context.h>
 #include <ATen/Dispatch.h>
 
 #include <bit>
@@ -82,6 +81,11 @@ Value checked_index(V index, int64_t size, Negative negative) {
                Violation::IndexOutOfRange);
 }
 
+Value checked_probabilities(V p) {
+  const Value widened = floating(p);
+  return check(widened, ~((p >= 0) & (p <= 1)), Violation::BadProbabilities);
+}
+
 Values coordinates_along(V x, int64_t axis, V index) {
   Values coordinates;
   for (int64_t other = 0; other < x.rank(); ++other) {
@@ -137,17 +141,6 @@ int64_t read_back(const Call& call, V number) {
 
 Value upload(const Call& call, IntArrayRef numbers) {
   return read(at::tensor(numbers, c10::kInt).to(c10::Device(c10::kPrivateUse1, call.device())));
-}
-
-Precision matmul_precision() {
-  // Both of PyTorch's interfaces for this setting keep the per-backend values up to date.
-  const at::Context& context = at::globalContext();
-  const auto of = [&](at::Float32Backend backend) {
-    return context.float32Precision(backend, at::Float32Op::MATMUL);
-  };
-  if (of(at::Float32Backend::MKLDNN) == at::Float32Precision::BF16) return Precision::Default;
-  return of(at::Float32Backend::CUDA) == at::Float32Precision::TF32 ? Precision::High
-                                                                    : Precision::Highest;
 }
 
 }  // namespace tpu::ops

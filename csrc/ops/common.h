@@ -19,14 +19,18 @@ using Dimensions = at::OptionalIntArrayRef;
 
 inline DType dtype_of(const Tensor& tensor) { return to_dtype(tensor.scalar_type()); }
 inline Value like(V x, const Scalar& number) { return to_value(number, x.dtype()); }
-inline Value flatten(V x) { return reshape(x, {x.numel()}); }
 
-inline Value squeeze(V x, int64_t axis) { return reshape(x, remove_axes(x.shape(), {axis})); }
 inline Value floating(V x) {
   require_kind(x.dtype(), kFloat);
   return widen(x);
 }
-// The same with the last `count` axes merged.
+// An optional bound on `x`. An integer that does not fit would wrap, so it is refused.
+inline Value bound_like(V x, at::OptionalScalarRef number) {
+  if (!number) return {};
+  const Scalar& bound = number.get();
+  return is(x.dtype(), kInteger) ? to_checked_value(bound, x.dtype()) : like(x, bound);
+}
+// `x` with its last `count` axes merged.
 Value merge_last(V x, int64_t count);
 // `shape` with its last axes replaced by `sizes`.
 Dims with_last(const Dims& shape, const Dims& sizes);
@@ -70,7 +74,9 @@ void require_index_dtype(V index);
 // of range spoils what is computed from it.
 enum class Negative : uint8_t { Invalid, FromEnd };
 Value checked_index(V index, int64_t size, Negative negative);
-// The element of `x` at each position of `index`, with the coordinate along `axis` replaced.
+// Widened. One outside [0, 1] spoils what is computed from it.
+Value checked_probabilities(V p);
+// The coordinates in `x` of each position of `index`, whose value replaces that along `axis`.
 Values coordinates_along(V x, int64_t axis, V index);
 
 // The elements of `x` at `index`, which differs from `x` in its size along `axis` alone.
@@ -83,9 +89,6 @@ Value search_sorted(V sorted, V values, bool right);
 int64_t read_back(const Call& call, V number);
 // For numbers that arrive as a list.
 Value upload(const Call& call, IntArrayRef numbers);
-
-// From torch.set_float32_matmul_precision.
-Precision matmul_precision();
 
 // Meta functions for the pointwise ops that PyTorch does not give one.
 struct SameDtype : at::TensorIteratorBase {

@@ -132,8 +132,7 @@ Values convolution_backward(Call& call, V grad, const Tensor& input, const Tenso
     call.plan_output(1, weight.sizes(), format_of(input, weight), weight.scalar_type());
     grads[1] = transposed ? map.to_kernel(x, grad) : map.to_kernel(grad, x);
   }
-  if (wanted[2])
-    grads[2] = convert(sum(widen(grad), remove_axes(all_axes(x.rank()), {1})), x.dtype());
+  if (wanted[2]) grads[2] = convert(sum(widen(grad), other_axes(x, {1})), x.dtype());
   return grads;
 }
 

@@ -122,7 +122,8 @@ Value dirichlet(Call& call, V concentration, const Generator& generator) {
 // How a gamma sample moves with its shape at a fixed quantile. It is the derivative of the series
 // and of the continued fraction of the incomplete gamma function, over the density.
 Value gamma_slope(V a, V x, V digamma) {
-  const Value turns = amax(ceil(40 + 9 * sqrt(where(isfinite(a), abs(a), 0)))),
+  const Value large = a > (a.dtype() == DType::F64 ? 1e6 : 1e3), d = (x - a) / a;
+  const Value turns = amax(ceil(40 + 9 * sqrt(where((a > 0) & ~large, a, 0)))),
               zero = zeros(a.shape(), a.dtype());
   const Values sums = for_loop(turns, {zero, zero, zero, zero}, [&](V turn, const Values& rest) {
     const Value k = turns - turn, series = x / (a + k) * (1 + rest[0]);
@@ -131,17 +132,20 @@ Value gamma_slope(V a, V x, V digamma) {
                   (k - fraction * (rest[3] - 1)) / below};
   });
   const Value lead = log(x) - digamma, below = x - a + 1 + sums[2];
-  return x * where(x < a + 1, ((1 / a - lead) * (1 + sums[0]) - sums[1]) / a,
-                   (lead - (sums[3] - 1) / below) / below);
+  const Value summed = x * where(x < a + 1, ((1 / a - lead) * (1 + sums[0]) - sums[1]) / a,
+                                 (lead - (sums[3] - 1) / below) / below);
+  // A large shape would take too many terms, and two of the expansion in 1 / a are enough.
+  return where(large, where(d == 0, 1, (1 + d) * log1p(d) / d) + 1 / (6 * a), summed);
 }
 
 // The same for a sample of Beta(a, total - a), over 1 - x, from the continued fraction of the
 // incomplete beta function. Beyond the mean, that of 1 - x converges faster. `shift` is the
 // digamma of `total` less that of `a`.
 Value beta_slope(V x, V a, V total, V shift) {
+  constexpr double kLargestTotal = 1e10;  // Beyond it the fraction is cut short, to end in time.
   const Value low = x < (a + 1) / (total + 2), y = where(low, x, 1 - x);
   const Value p = where(low, a, total - a), q = total - p, dp = convert(low, x.dtype());
-  const Value turns = amax(ceil(20 + 2 * sqrt(where(isfinite(total), abs(total), 0))));
+  const Value turns = amax(ceil(20 + 2 * sqrt(where(total > 0, minimum(total, kLargestTotal), 0))));
   const Value zero = zeros(y.shape(), y.dtype());
   const Values tail = for_loop(turns, {zero, zero}, [&](V turn, const Values& rest) {
     const Value k = turns - turn, m = k - 1, r = p + 2 * k;

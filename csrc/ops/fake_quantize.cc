@@ -7,11 +7,10 @@ namespace {
 // With none, the whole tensor has one scale.
 using Channels = std::optional<int64_t>;
 
-Dims channel_axis(V x, Channels dim) {
-  return dim ? Dims{c10::maybe_wrap_dim(*dim, x.rank(), /*wrap_scalar=*/false)} : Dims();
+Dims channel_axis(V x, const Channels& dim) {
+  if (!dim) return {};
+  return {c10::maybe_wrap_dim(dim.value(), x.rank(), /*wrap_scalar=*/false)};
 }
-
-Dims other_axes(V x, Channels dim) { return remove_axes(all_axes(x.rank()), channel_axis(x, dim)); }
 
 Value along(V x, Channels dim, V parameter) {
   const Dims axis = channel_axis(x, dim);
@@ -51,7 +50,8 @@ Values learned_backward(V output_grad, V self, V scale, V zero, Channels dim, in
       fake_quantize(x, step, along(x, dim, whole_zero(zero, least, greatest)), least, greatest);
   const Value inside = rounded[1], grad = widen(output_grad) * like(x, factor);
   const auto total = [&](V terms, V parameter) {
-    return convert(reshape(sum(terms, other_axes(x, dim)), parameter.shape()), parameter.dtype());
+    return convert(reshape(sum(terms, other_axes(x, channel_axis(x, dim))), parameter.shape()),
+                   parameter.dtype());
   };
   return {where(inside, output_grad, 0),
           total(grad * (rounded[0] - where(inside, x, 0)) / step, scale),
@@ -91,7 +91,8 @@ Values observe(V x, V observing, V rounding, const Tensor& lows, const Tensor& h
   };
   for (const auto& [state, combiner] : {std::pair(lows, Op::Min), std::pair(highs, Op::Max)}) {
     const Value old = flatten(read(state)),
-                latest = convert(reduce(combiner, x, other_axes(x, dim)), old.dtype());
+                latest =
+                    convert(reduce(combiner, x, other_axes(x, channel_axis(x, dim))), old.dtype());
     set_if(observing, state, where(isinf(old), latest, old + like(old, rate) * (latest - old)));
   }
   const Values chosen = covering(read(lows), read(highs), least, greatest, symmetric);

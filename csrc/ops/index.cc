@@ -91,8 +91,7 @@ Value index_put(const Tensor& self, const IndexList& list, const Tensor& values,
   const Value x = read(self);
   Value updates = read(values);
   const int64_t rank = x.rank() - subscript.axes.size() + subscript.indices[0].rank();
-  while (updates.rank() > rank && updates.size(0) == 1)
-    updates = reshape(updates, remove_axes(updates.shape(), {0}));
+  while (updates.rank() > rank && updates.size(0) == 1) updates = squeeze(updates, 0);
   return scatter(accumulate ? Op::Add : Op::Select, x, subscript.axes, subscript.indices, updates);
 }
 
@@ -146,9 +145,9 @@ Value masked_scatter(V x, V mask, V source) {
               info(x.dtype()).name, " and ", info(source.dtype()).name);
   const Value chosen = flatten(broadcast_to(mask, x.shape()));
   const Value taken = scan(Op::Add, convert(chosen, index_dtype(x.numel())), 0);
-  const Value fitting =
-      check(flatten(source), taken > size_like(taken, source.numel()), Violation::BadValue);
-  return reshape(where(chosen, gather(fitting, {0}, {taken - 1}), flatten(x)), x.shape());
+  const Value filled = where(chosen, gather(flatten(source), {0}, {taken - 1}), flatten(x));
+  return check(reshape(filled, x.shape()), taken > size_like(taken, source.numel()),
+               Violation::BadValue);
 }
 
 // Each position, as many times as `repeats` says.

@@ -26,6 +26,10 @@ struct Targets {
     TORCH_CHECK(target.shape() == shape || scores.rank() == 1,
                 "size mismatch (got input: ", to_sizes(scores.shape()),
                 ", target: ", to_sizes(target.shape()), ")");
+    TORCH_CHECK(
+        !class_weights || class_weights.numel() == scores.size(axis),
+        "weight tensor should be defined either for all ", scores.size(axis),
+        " classes or no classes but got weight tensor of shape: ", to_sizes(class_weights.shape()));
     const Value given = convert(reshape(target, shape), DType::S64);
     counted = given != integer_scalar(ignored, DType::S64);
     classes = checked_index(where(counted, given, 0), scores.size(axis), Negative::Invalid);
@@ -90,10 +94,8 @@ Value binary_cross_entropy(V input, V target, V weight, int64_t reduction) {
   constexpr double kLeastLog = -100;
   TORCH_CHECK(input.dtype() == target.dtype(), "Found dtype ", info(target.dtype()).name,
               " but expected ", info(input.dtype()).name);
-  const auto probability = [](V p) {
-    return check(floating(p), ~((p >= 0) & (p <= 1)), Violation::BadProbabilities);
-  };
-  const Value x = probability(input), y = reshape(probability(target), x.shape());
+  const Value x = checked_probabilities(input),
+              y = reshape(checked_probabilities(target), x.shape());
   const Value loss = (y - 1) * maximum(log1p(-x), kLeastLog) - y * maximum(log(x), kLeastLog);
   return convert(reduce_loss(weight ? loss * convert(weight, x.dtype()) : loss, reduction),
                  input.dtype());

@@ -23,7 +23,7 @@ Value sum_across(V a) { return unsqueeze(sum(a, {columns_axis(a)}), columns_axis
 Value as_row(V vector) { return unsqueeze(vector, vector.rank() - 1); }
 
 Value replace(V a, int64_t axis, V k, V part) {
-  return scatter(Op::Select, a, {axis}, {k}, reshape(part, remove_axes(part.shape(), {axis})));
+  return scatter(Op::Select, a, {axis}, {k}, squeeze(part, axis));
 }
 
 Dims shaped(Dims batch, const Dims& last) {

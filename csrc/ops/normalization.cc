@@ -72,7 +72,7 @@ Values layer_norm_backward(V output_grad, V input, IntArrayRef normalized, V cen
 
 Dims all_but_channels(V x) {
   TORCH_CHECK(x.rank() >= 2, "batch norm expected at least 2 dimensions, but got ", x.rank());
-  return remove_axes(all_axes(x.rank()), {1});
+  return other_axes(x, {1});
 }
 
 void update_running(at::OptionalTensorRef mean, at::OptionalTensorRef variance,
@@ -173,7 +173,7 @@ Value batch_input_gradient(V output_grad, V input, V centre, V inverse, V weight
   return convert(affine(unexplained * unreduce(inverse, x, axes), axes, weight, {}), input.dtype());
 }
 
-// [batch, groups, channels of a group, positions], and the axes that statistics are taken over.
+// [batch, groups, channels of a group, positions].
 Value grouped(V x, int64_t batch, int64_t channels, int64_t size, int64_t groups) {
   TORCH_CHECK(groups > 0 && channels % groups == 0,
               "Expected number of channels in input to be divisible by num_groups, but got ",
@@ -211,7 +211,7 @@ Values group_norm_backward(V output_grad, V input, V centre, V saved_inverse, V 
           wanted[2] ? convert(flatten(sum(grad, {0, 3})), centre.dtype()) : Value()};
 }
 
-Dims all_but(V x, int64_t dim) { return remove_axes(all_axes(x.rank()), {axis_of(x, dim)}); }
+Dims all_but(V x, int64_t dim) { return other_axes(x, {axis_of(x, dim)}); }
 
 Values weight_norm(V direction, V size, int64_t dim) {
   const Value v = floating(direction),

@@ -8,11 +8,6 @@ void require_probability(double p) {
   TORCH_CHECK(p >= 0 && p <= 1, current_origin(), " expects p to be in [0, 1], but got p=", p);
 }
 
-Value checked_probabilities(V p) {
-  require_kind(p.dtype(), kFloat);
-  return check(widen(p), ~((p >= 0) & (p <= 1)), Violation::BadProbabilities);
-}
-
 void uniform(Call& call, const Tensor& self, double from, double to, const Generator& generator) {
   TORCH_CHECK(from <= to, "uniform_ expects to return a [from, to) range, but found from=", from,
               " > to=", to);

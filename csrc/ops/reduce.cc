@@ -77,7 +77,7 @@ Value norm(Call& call, V x, const std::optional<Scalar>& order, Dimensions dims)
 
 Value renorm(V self, const Scalar& order, int64_t dim, const Scalar& limit) {
   const Value x = widen(self);
-  const Dims axes = remove_axes(all_axes(x.rank()), {axis_of(x, dim)});
+  const Dims axes = other_axes(x, {axis_of(x, dim)});
   const Value length = vector_norm(x, order.toDouble(), axes), most = like(length, limit);
   return x * unreduce(convert(where(length > most, most / (length + 1e-7), 1), x.dtype()), x, axes);
 }

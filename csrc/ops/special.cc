@@ -82,13 +82,41 @@ Value polygamma(int64_t order, V x) {
   return where(x < 0.5, pi * pi / (sine * sine) - direct, where(isinf(x), 0, direct));
 }
 
+// d - log(1 + d), whose terms cancel when d is small.
+Value log1p_deficit(V d) {
+  const Value t = d / (2 + d);
+  Value series = constant(0, d.dtype());
+  for (int k = d.dtype() == DType::F64 ? 33 : 15; k > 1; k -= 2)
+    series = (series + 1.0 / k) * t * t;
+  return where(abs(d) < 0.5, t * (d - 2 * series), d - log1p(d));
+}
+
+// Temme's uniform expansion (DLMF 8.12). For a large `a`, all is 0 or 1 unless `eta` is small.
+template <bool kUpper>
+Value incomplete_gamma_of_large_shape(V a, V x) {
+  const Value deficit = log1p_deficit((x - a) / a), side = sign(x - a);
+  const Value eta = side * sqrt(minimum(2 * deficit, 1));
+  const auto of_eta = [&](std::initializer_list<double> highest_first) {
+    Value total = constant(0, eta.dtype());
+    for (const double coefficient : highest_first) total = total * eta + coefficient;
+    return total;
+  };
+  const Value terms =
+      of_eta({1. / 25515, -139. / 777600, 1. / 2835, 1. / 864, -2. / 135, 1. / 12, -1. / 3}) +
+      (of_eta({-77. / 77760, 1. / 378, -1. / 288, -1. / 540}) + 25. / 6048 / a) / a;
+  const Value rest = exp(-a * deficit) * rsqrt(2 * pi * a) * terms, z = side * sqrt(a * deficit);
+  return kUpper ? erfc(z) / 2 + rest : erfc(-z) / 2 - rest;
+}
+
 // The regularised incomplete gamma function: by its series up to x = a + 1, and by Legendre's
-// continued fraction for its complement beyond.
+// continued fraction for its complement beyond. Their terms grow in number, and lose digits, with
+// the shape.
 template <bool kUpper>
 Value incomplete_gamma(V shape, V point) {
   require_kind(shape.dtype(), kFloat);
   const Value regular = (shape > 0) & (point > 0) & isfinite(shape) & isfinite(point);
-  const Value a = where(regular, shape, 1), x = where(regular, point, 1);
+  const Value large = shape > (shape.dtype() == DType::F64 ? 1e4 : 100);
+  const Value a = where(regular & ~large, shape, 1), x = where(regular, point, 1);
   const Value by_series = x < a + 1;
   const Value turns = amax(ceil(40 + 9 * sqrt(a)));
   // Both are summed from their far ends.
@@ -104,7 +132,9 @@ Value incomplete_gamma(V shape, V point) {
   const Value one = ((shape == 0) & (point > 0)) | isinf(point), zero = (point == 0) | isinf(shape);
   const Value undefined = (shape < 0) | (point < 0) | (shape == point) | ~(one | zero);
   const Value limit = where(undefined, NAN, convert(kUpper ? zero : one, a.dtype()));
-  return where(regular, where(kUpper ? ~by_series : by_series, part, 1 - part), limit);
+  const Value summed = where(kUpper ? ~by_series : by_series, part, 1 - part);
+  return where(regular, where(large, incomplete_gamma_of_large_shape<kUpper>(shape, x), summed),
+               limit);
 }
 
 // exp(x^2) erfc(x), with Laplace's continued fraction where the factors lose their digits.

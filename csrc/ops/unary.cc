@@ -103,7 +103,7 @@ Values frexp(Call& call, const Tensor& self) {
   const Value x = widen(read(self));
   const bool is_double = x.dtype() == DType::F64;
   const double fraction_bits = is_double ? 52 : 23, bias = is_double ? 1022 : 126;
-  const Value bits = bitcast(x, is_double ? DType::S64 : DType::S32);
+  const Value bits = bitcast(x, signed_dtype(width(x.dtype())));
   const Value exponent =
       where((x == 0) | ~isfinite(x), 0, ((bits >> fraction_bits) & (2 * bias + 3)) - bias);
   return {bitcast(bits - (exponent << fraction_bits), x.dtype()), exponent};

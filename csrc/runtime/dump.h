@@ -4,7 +4,6 @@
 #include <optional>
 
 #include "pjrt/plugin.h"
-#include "support/hash.h"
 
 namespace tpu::runtime {
 

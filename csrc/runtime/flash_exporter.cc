@@ -86,7 +86,7 @@ std::optional<int64_t> export_flash_kernel(const std::vector<std::string>& argum
                  error.what()));
       return exported[key] = std::nullopt;
     }
-    if (disk.enabled()) disk.write(key, *text);
+    disk.write(key, *text);
   }
   target::define_foreign(id, {*text, *text});
   return exported[key] = id;

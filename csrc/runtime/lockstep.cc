@@ -130,13 +130,8 @@ Choice choose_in_lockstep(const ir::Trace& trace, const pjrt::Options& flags) {
     devices.push_back(world->device_id(rank));
 
   const auto graph = [&] {
-    return ir::rewrite(ir::close(trace, &padding),
-                       [&](const Node& node, const ir::Values& operands) {
-                         if (node.op != ir::Op::Collective) return ir::Value();
-                         Collective collective = Collective::of(node);
-                         collective.replicas = replicas.at(collective.group);
-                         return collective.build(operands[0]);
-                       });
+    return ir::with_replicas(ir::close(trace, &padding),
+                             [&](int64_t id) { return replicas.at(id); });
   };
   const Hash key = shared.add(padding.hash()).add_all(donatable).add_all(devices);
   choice.program =

@@ -27,15 +27,6 @@ ir::Dims groups_like(const ir::Numbers& group, int64_t ranks) {
   return replicas;
 }
 
-ir::Graph with_replicas(const ir::Graph& graph, int64_t ranks) {
-  return ir::rewrite(graph, [&](const Node& node, const ir::Values& operands) {
-    if (node.op != ir::Op::Collective) return Value();
-    ir::Collective collective = ir::Collective::of(node);
-    collective.replicas = groups_like(Group::find(collective.group)->ranks(), ranks);
-    return collective.build(operands[0]);
-  });
-}
-
 // For each node, how to compute it from real data, if that is possible and cheap. Models decide
 // what to do next from masks and positions, which must therefore be right.
 std::vector<Value> known_values(const ir::Trace& trace, const std::vector<const Node*>& inputs) {
@@ -122,7 +113,9 @@ std::vector<Value> Rehearsal::launch(int device, const ir::Trace& trace,
                        .add_all(donatable)
                        .add(pjrt::compile_options(flags));
   note(device, key, [&] {
-    Program program{.graph = with_replicas(ir::close(trace, nullptr), ranks_), .flags = flags};
+    const auto replicas = [&](int64_t id) { return groups_like(Group::find(id)->ranks(), ranks_); };
+    Program program{.graph = ir::with_replicas(ir::close(trace, nullptr), replicas),
+                    .flags = flags};
     program.donations = ir::pair_donations(program.graph, donatable);
     for (int64_t rank = 0; !trace.collectives().empty() && rank < ranks_; ++rank)
       program.ranks.push_back(rank);

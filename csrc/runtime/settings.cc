@@ -90,9 +90,7 @@ int cpu_devices() {
 bool cpu_kernels() { return flag("TORCH_TPU_CPU_KERNELS", true); }
 
 std::optional<std::filesystem::path> cache_directory() {
-  if (const auto value = text("TORCH_TPU_CACHE_DIR")) {
-    return means_off(*value) ? std::nullopt : std::optional(expand(*value));
-  }
+  if (text("TORCH_TPU_CACHE_DIR")) return optional_path("TORCH_TPU_CACHE_DIR");
   const auto base = text("XDG_CACHE_HOME");
   return (base ? expand(*base) : home() / ".cache") / "torch_tpu";
 }

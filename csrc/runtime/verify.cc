@@ -115,12 +115,7 @@ void Verifier::verify(const ir::Graph& graph, const std::vector<int64_t>& donati
 pjrt::Statistics Verifier::compile(const ir::Graph& graph, const std::vector<int64_t>& donations,
                                    const std::vector<int64_t>& ranks,
                                    const pjrt::Options& extra_flags) const {
-  // Kernels are exported as they are first needed, one at a time.
-  static std::mutex printing;
-  std::unique_lock lock(printing);
-  std::string stablehlo = kTpu.to_stablehlo(graph, donations);
-  lock.unlock();
-  return compile(std::move(stablehlo), ranks, extra_flags);
+  return compile(kTpu.to_stablehlo(graph, donations), ranks, extra_flags);
 }
 
 pjrt::Statistics Verifier::compile(std::string stablehlo, const std::vector<int64_t>& ranks,

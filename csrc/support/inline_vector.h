@@ -65,10 +65,6 @@ class InlineVector {
     push_back(std::move(item));
     std::rotate(begin() + position, end() - 1, end());
   }
-  void erase(int64_t position) {
-    std::move(begin() + position + 1, end(), begin() + position);
-    pop_back();
-  }
   void append(const InlineVector& other) {
     for (const T& item : other) push_back(item);
   }

@@ -65,7 +65,7 @@ Value attention(const Node& node, const Values& operands, bool saves_statistics)
 Value sort_keys(Value x) {
   if (is(x.dtype(), kFloat)) {
     x = widen(x);
-    const DType bits = width(x.dtype()) == 8 ? DType::S64 : DType::S32;
+    const DType bits = signed_dtype(width(x.dtype()));
     const Value size = bitcast(abs(x), bits);
     x = where(isnan(x), highest(bits), where(bitcast(x, bits) < 0, -size, size));
   }

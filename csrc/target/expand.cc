@@ -62,8 +62,7 @@ Value expand_top_k(const Node& node, const Values& operands) {
       product(node.shape) / k != sorted.numel() / size) {
     return {};
   }
-  const bool descending = sorted->attributes[1] != 0,
-             is_float = is(sorted->operands[0].dtype(), kFloat);
+  const bool descending = sorted->attributes[1] != 0;
   const int64_t rows = sorted.numel() / size,
                 length =
                     std::llround(std::sqrt(static_cast<double>(size) / static_cast<double>(k)));
@@ -81,10 +80,9 @@ Value expand_top_k(const Node& node, const Values& operands) {
 
   // NaN sorts above everything.
   const DType dtype = sorted->operands[0].dtype();
-  const Value top = is_float ? constant(NAN, dtype) : highest(dtype);
-  const Value keys = in_blocks(sorted->operands[0], descending ? lowest(dtype) : top);
+  const Value last = sorts_last(dtype, descending), keys = in_blocks(sorted->operands[0], last);
   const Value firsts = descending ? amax(keys, {2})
-                                  : where(amin(isnan(keys), {2}), top,
+                                  : where(amin(isnan(keys), {2}), last,
                                           amin(where(isnan(keys), highest(dtype), keys), {2}));
   const Value blocks = sort(leaders(firsts), 1, false).values;
   const auto chosen = [&](const Value& x) { return reshape(take(x, blocks), {rows, k * length}); };

@@ -1,6 +1,6 @@
 #include "target/long_rows.h"
 
-#include "ir/builder.h"
+#include "ir/math.h"
 
 namespace tpu::target {
 namespace {
@@ -32,8 +32,8 @@ Value stack(int64_t count, const std::function<Value(int64_t)>& row) {
   return concat(rows, 0);
 }
 
-Value flatten(const Value& x) {
-  if (!has_long_rows(x.shape())) return reshape(x, {x.numel()});
+Value join_rows(const Value& x) {
+  if (!has_long_rows(x.shape())) return flatten(x);
   const Value matrix = reshape(x, {row_count(x.shape()), x.size(-1)});
   Values rows;
   for (int64_t i = 0; i < matrix.size(0); ++i) rows.push_back(row_of(matrix, i));
@@ -54,7 +54,7 @@ Value separate_long_rows(const Node& node, const Values& operands) {
       x.size(-1) == node.shape.back()) {
     return {};
   }
-  const Value flat = flatten(x);
+  const Value flat = join_rows(x);
   if (!has_long_rows(node.shape)) return reshape(flat, node.shape);
   const int64_t length = node.shape.back();
   return reshape(

@@ -161,7 +161,7 @@ class BlockPrinter {
           .as_region();
     };
     return emit(node,
-                str("\"stablehlo.while\"(", names(initial), ") (",
+                str('"', name_of(node), "\"(", names(initial), ") (",
                     part(carried + 2 * count, node.operands.end()), ", ",
                     part(carried + count, carried + 2 * count), ") : (", types(initial), ") -> (",
                     types(initial), ')'),

@@ -87,13 +87,12 @@ class Winograd {
   }
 
   bool run() {
-    const int64_t blocks = divide_up(bands_, block_bands_);
-    const int64_t at_once = std::clamp<int64_t>(kMostPatchFloats / block_floats_, 1, blocks);
+    const int64_t at_once = std::clamp<int64_t>(kMostPatchFloats / block_floats_, 1, blocks_);
     const int64_t inputs = divide_up(c_.inputs, kOutputs),
                   outputs = divide_up(c_.outputs, kOutputs);
     const Scratch patches(at_once * block_floats_);
-    for (int64_t first = 0; first < blocks && finite_; first += at_once) {
-      const int64_t count = std::min(at_once, blocks - first);
+    for (int64_t first = 0; first < blocks_ && finite_; first += at_once) {
+      const int64_t count = std::min(at_once, blocks_ - first);
       parallel_for(count * inputs, [&](int64_t task) {
         transform_patches(first + task / inputs, task % inputs * kOutputs,
                           patches.data() + task / inputs * block_floats_);
