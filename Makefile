@@ -2,8 +2,8 @@ PYTHON ?= python3
 NEWEST_PYTHON ?= python3.13
 JOBS ?= $(shell nproc)
 
-BIN := $(CURDIR)/.venv/bin
-export PATH := $(BIN):$(PATH)
+BIN := .venv/bin
+export PATH := $(CURDIR)/$(BIN):$(PATH)
 export TPU_SKIP_MDS_QUERY := 1
 
 CXX_FILES := $(shell find csrc tests -name '*.cc' -o -name '*.h')
@@ -54,6 +54,7 @@ compat fuzz: export TORCH_TPU_CACHE_DIR := off
 compat fuzz: export OMP_NUM_THREADS := 1
 
 compat: setup
+	find build/compat -name '*.jsonl' ! -newer build/installed -delete 2>/dev/null || true
 	$(BIN)/torch-tpu compat models --out build/compat --jobs $(JOBS) --timeout 100 || \
 	  XLA_FLAGS= $(BIN)/torch-tpu compat models --out build/compat --jobs $(JOBS) --again failed
 

@@ -169,3 +169,9 @@ def test_a_hang_costs_one_test(project):
 def test_asking_for_nothing_is_an_error(project):
     run = project.compat("pytest", "--", "--no-such-option")
     assert run.returncode == 2 and "--no-such-option" in run.stderr
+
+
+def test_a_suite_that_cannot_be_collected_is_an_error(project):
+    (project.folder / "test_suite.py").write_text("def test(): pass", encoding="utf-16")
+    run = project.compat("pytest")
+    assert run.returncode == 2 and "nothing could be compared" in run.stderr

@@ -396,10 +396,11 @@ def test_long_rows_are_separated_for_a_tpu_without_changing_the_result(program, 
     assert torch.equal(torch.from_dlpack(result), program(x))
 
 
-def test_export_writes_a_program_and_runs_nothing(tmp_path):
+@pytest.mark.parametrize("arguments", [[torch.empty(7, 3)], torch.empty(7, 3)])
+def test_export_writes_a_program_and_runs_nothing(arguments, tmp_path):
     model = torch.nn.Sequential(torch.nn.Linear(3, 5), torch.nn.Tanh()).to("meta")
     with counting() as grown:
-        torch.tpu.export_stablehlo(model, [torch.empty(7, 3)], tmp_path / "my model.mlir")
+        torch.tpu.export_stablehlo(model, arguments, tmp_path / "my model.mlir")
     text = (tmp_path / "my model.mlir").read_text()
     signature = next(line for line in text.splitlines() if "@main" in line)
     assert [part.partition(">")[0] for part in signature.split("tensor<")[1:]] == [

@@ -1,5 +1,6 @@
 """Each example, run briefly as a user would."""
 
+import argparse
 import os
 import pathlib
 import re
@@ -104,8 +105,26 @@ def test_mingpt_learns_a_file_that_windows_saved(mode, tmp_path):
     assert line in run("mingpt.py", tmp_path / "a.txt", *sizes, *mode)
 
 
-def test_a_bad_file_is_named(tmp_path):
+def test_bad_input_is_named(tmp_path):
     assert "missing.txt" in run("mingpt.py", tmp_path / "missing.txt", status=2)
+    assert "but got gpu" in run("dlrm.py", "--device=gpu", status=2)
+    assert "is a folder" in run("unet_sample.py", "--out", tmp_path, status=2)
+
+
+def test_files_are_read_as_they_were_meant(monkeypatch, tmp_path):
+    monkeypatch.syspath_prepend(EXAMPLES)
+    import common
+    import mingpt
+
+    text, file = "déjà vu " * 20, tmp_path / "file"
+    for data in (text.encode("windows-1252"), text.encode("utf-8-sig"), text.encode() + b"\xc3"):
+        file.write_bytes(data)
+        assert mingpt.text_file(file).startswith(text)
+    file.write_text(text, "utf-16-le")
+    with pytest.raises(argparse.ArgumentTypeError, match="plain text"):
+        mingpt.text_file(file)
+    PIL.Image.new("RGBA", (1, 1)).save(file, "PNG")
+    assert common.picture(file).getpixel((0, 0)) == (255, 255, 255)
 
 
 @pytest.mark.parametrize("mode", MODES)

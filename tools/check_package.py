@@ -29,7 +29,8 @@ def new_environment(interpreter: str, name: str) -> pathlib.Path:
 
 
 def demo(python: pathlib.Path) -> None:
-    run(python, "-m", "torch_tpu", "doctor")
+    # A device that is only partly registered shows as a warning.
+    run(python, "-W", "error:torch_tpu could not", "-m", "torch_tpu", "doctor")
     run(python, ROOT / "examples" / "generate.py")
 
 

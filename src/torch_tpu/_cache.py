@@ -30,19 +30,23 @@ def _visit(directory: str, clear: bool) -> list[int]:
     return sizes
 
 
+def describe(directory: str) -> str:
+    limit, sizes = _C.cache_bytes(), _visit(directory, clear=False)
+    return f"{directory}: {len(sizes)} entries, {size(sum(sizes))} of at most {size(limit)}"
+
+
 def run(options: argparse.Namespace) -> int:
     directory = _C.cache_directory()
     if not directory:
         print("The disk cache is off (TORCH_TPU_CACHE_DIR).")
         return 0
     try:
-        limit = _C.cache_bytes()
-        sizes = _visit(directory, options.action == "clear")
+        if options.action == "clear":
+            sizes = _visit(directory, clear=True)
+            print(f"Removed {len(sizes)} entries, {size(sum(sizes))}, from {directory}")
+        else:
+            print(describe(directory))
     except (OSError, RuntimeError) as error:
         print(f"torch-tpu cache: {error}", file=sys.stderr)
         return 1
-    if options.action == "clear":
-        print(f"Removed {len(sizes)} entries, {size(sum(sizes))}, from {directory}")
-    else:
-        print(f"{directory}: {len(sizes)} entries, {size(sum(sizes))} of at most {size(limit)}")
     return 0

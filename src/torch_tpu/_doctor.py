@@ -6,7 +6,6 @@ import contextlib
 import datetime
 import importlib.metadata
 import os
-import pathlib
 import platform
 import time
 import types
@@ -14,7 +13,7 @@ from collections.abc import Callable
 
 import torch
 
-from torch_tpu import _C, _device, _distributed
+from torch_tpu import _C, _cache, _device, _distributed, _registration
 
 _PACKAGES = ("open-torch-tpu", "torch", "libtpu", "xla-cpu-pjrt", "jax", "transformers")
 _SETTINGS = ("TORCH_TPU_", "TPU_", "LIBTPU_", "XLA_")
@@ -35,14 +34,12 @@ def _chips() -> str:
     return ", ".join(f"{count} x {generation}" for generation, count in counts.items()) or "none"
 
 
-def _cache() -> str:
-    if not (directory := _C.cache_directory()):
-        return "off"
-    sizes = []
-    for file in pathlib.Path(directory).rglob("*"):
-        with contextlib.suppress(OSError):
-            sizes += [file.stat().st_size] if file.is_file() else []
-    return f"{directory} ({len(sizes)} entries, {sum(sizes) / 2**20:.1f} MB)"
+def _cache_use() -> str:
+    try:
+        directory = _C.cache_directory()
+        return _cache.describe(directory) if directory else "off"
+    except (OSError, RuntimeError) as error:
+        return str(error)
 
 
 def _start() -> str:
@@ -51,11 +48,7 @@ def _start() -> str:
             "Google's torch-tpu is installed too, under the same import name. Uninstall both, and "
             "then install one"
         )
-    if not hasattr(torch, "tpu"):
-        raise RuntimeError(
-            'the device "tpu" is not registered: TORCH_TPU_PLATFORM is off, or this host has a GPU '
-            "and no TPU. Set TORCH_TPU_PLATFORM=cpu to use it anyway"
-        )
+    _registration.require_device()
     _device.init()
     return f"platform {_C.platform()}, {_device.device_count()} x {_device.get_device_name()}"
 
@@ -133,7 +126,7 @@ def run() -> int:
         if name.startswith(_SETTINGS):
             _show("setting", f"{name}={value}")
     _show("chips", _chips())
-    _show("cache", _cache())
+    _show("cache", _cache_use())
     # The CPU platform poses as two devices, so that it can rehearse a collective.
     os.environ.setdefault("TORCH_TPU_CPU_DEVICES", "2")
     if not _check("runtime", _start):

@@ -8,7 +8,9 @@ import torch
 
 def accumulate_losses_in_float32() -> None:
     """For a device that it does not list, a chunked `linear_cross_entropy` sums in bfloat16."""
-    options = torch.nn.LinearCrossEntropyOptions
+    options: Any = getattr(torch.nn, "LinearCrossEntropyOptions", None)
+    if options is None:  # Older versions of torch have no such loss.
+        return
     adjust = options._adjust
 
     @functools.wraps(adjust)
@@ -17,4 +19,4 @@ def accumulate_losses_in_float32() -> None:
             keywords["device"] = torch.device("cpu")
         return adjust(*arguments, **keywords)
 
-    options._adjust = as_on_the_cpu  # type: ignore[method-assign]
+    options._adjust = as_on_the_cpu

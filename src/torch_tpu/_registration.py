@@ -40,7 +40,7 @@ def _flash_exporter() -> tuple[list[str], list[str]]:
     return [sys.executable, script], [script, helper, jax]
 
 
-def _register() -> None:
+def add_device() -> None:
     choice = os.environ.get("TORCH_TPU_PLATFORM", "").strip().strip("'\"").lower()
     if choice in ("off", "0", "false", "no"):
         return
@@ -77,11 +77,19 @@ def _register() -> None:
     atexit.register(_C.shut_down)
 
 
+def require_device() -> None:
+    if not hasattr(torch, "tpu"):
+        raise RuntimeError(
+            'the device "tpu" is not registered: TORCH_TPU_PLATFORM is off, or this host has a GPU '
+            "and no TPU. Set TORCH_TPU_PLATFORM=cpu to use it anyway"
+        )
+
+
 @functools.cache
 def register() -> None:
     """Never raises: that would break `import torch` for programs that want no TPU."""
     try:
-        _register()
+        add_device()
     except Exception as error:
         warnings.warn(
             f'torch_tpu could not add the device "tpu": {error}. Reinstall open-torch-tpu for '

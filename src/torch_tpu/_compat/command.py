@@ -4,6 +4,7 @@ import argparse
 import pathlib
 import sys
 
+from torch_tpu import _registration
 from torch_tpu._arguments import positive
 
 
@@ -46,6 +47,8 @@ def _run_cases(options: argparse.Namespace, folder: pathlib.Path) -> bool:
     (folder / f"{options.action}.md").write_text(report.page(outcomes))
     tickets.Tickets(folder / "tickets").add(outcomes)
     print(report.table(outcomes))
+    if all(outcome.status == "no reference" for outcome in outcomes.values()):
+        raise ValueError(f"nothing could be compared; see {folder / options.action}.md")
     return all(outcome.status != "failed" for outcome in outcomes.values())
 
 
@@ -55,6 +58,7 @@ def run(options: argparse.Namespace) -> int:
 
     folder = pathlib.Path(options.out).expanduser().absolute()
     try:
+        _registration.require_device()
         if options.action == "tickets":
             if not folder.is_dir():
                 raise ValueError(f"there is no run in {folder}")

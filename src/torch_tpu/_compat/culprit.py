@@ -49,9 +49,7 @@ def distance(actual: torch.Tensor, expected: torch.Tensor) -> float:
 
 def _held(x: torch.Tensor) -> torch.Tensor:
     """A copy on the host with the same strides."""
-    extent = 1 + sum((size - 1) * step for size, step in zip(x.shape, x.stride(), strict=True))
-    stored = x.detach().as_strided([extent if x.numel() else 0], [1]).to("cpu", copy=True)
-    return stored.as_strided(x.shape, x.stride())
+    return script.span(x.detach()).to("cpu", copy=True).as_strided(x.shape, x.stride())
 
 
 def _has_no_one_answer(op: Any) -> bool:

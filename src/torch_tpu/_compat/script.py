@@ -37,9 +37,14 @@ def _values(x: torch.Tensor, exact: bool) -> str:
     return f"torch.randint({int(x.min())}, {int(x.max()) + 1}, [{x.numel()}], dtype={x.dtype})"
 
 
-def _tensor(x: torch.Tensor, on_device: bool, exact: bool) -> str:
+def span(x: torch.Tensor) -> torch.Tensor:
+    """The part of its storage from the first element of `x` to the last."""
     extent = 1 + sum((size - 1) * step for size, step in zip(x.shape, x.stride(), strict=True))
-    stored = _values(x.as_strided([extent if x.numel() else 0], [1]), exact)
+    return x.as_strided([extent if x.numel() else 0], [1])
+
+
+def _tensor(x: torch.Tensor, on_device: bool, exact: bool) -> str:
+    stored = _values(span(x), exact)
     stored += ".to(device)" if on_device else ""
     if x.is_contiguous():
         return f"{stored}.view({list(x.shape)})"

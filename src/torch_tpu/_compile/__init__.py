@@ -86,7 +86,7 @@ def allow_flex_attention(module: Any) -> None:
 
 def export_stablehlo(
     model: Callable[..., Any],
-    args: Sequence[Any],
+    args: Sequence[Any] | torch.Tensor,
     path: str | os.PathLike[str],
     kwargs: Mapping[str, Any] | None = None,
 ) -> None:
@@ -96,11 +96,10 @@ def export_stablehlo(
     arguments. Its results are the tensors that the call returns. Nothing is run, and the tensors
     may be on any device, "meta" included.
     """
-    is_module = isinstance(model, torch.nn.Module)
     state: dict[str, torch.Tensor] = {}
     if isinstance(model, torch.nn.Module):
         state = dict([*model.named_parameters(), *model.named_buffers()])
-    given = (state, tuple(args), dict(kwargs or {}))
+    given = (state, (args,) if isinstance(args, torch.Tensor) else tuple(args), dict(kwargs or {}))
 
     def tensors_of(tree: Any) -> list[Any]:
         return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
@@ -109,8 +108,8 @@ def export_stablehlo(
         unused = iter(stand_ins)
         state, args, kwargs = tree_map_only(torch.Tensor, lambda _: next(unused), given)
         with torch.no_grad():
-            if is_module:
-                return tensors_of(torch.func.functional_call(model, state, args, kwargs))  # type: ignore[arg-type]
+            if isinstance(model, torch.nn.Module):
+                return tensors_of(torch.func.functional_call(model, state, args, kwargs))
             return tensors_of(model(*args, **kwargs))
 
     text = _C.export_stablehlo(tensors_of(given), trace)

@@ -8,6 +8,7 @@ import traceback
 
 import torch
 
+from torch_tpu import _registration
 from torch_tpu._arguments import positive
 
 _DTYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
@@ -45,6 +46,8 @@ def run(options: argparse.Namespace) -> int:
     # On a TPU host, the chips are left to whoever has them.
     os.environ["TORCH_TPU_PLATFORM"] = "cpu"
     try:
+        if not hasattr(torch, "tpu"):  # The host has a GPU, or the platform was "off".
+            _registration.add_device()
         from torch_tpu._planner import planning, targets
 
         target = targets.find(options.target)
@@ -67,11 +70,10 @@ def run(options: argparse.Namespace) -> int:
             models.load_config(options.model),
             **{name: getattr(options, name) for name in shape},
         )
-        plan = planning.plan_job(
-            request.job(target, progress=True), target, lambda other: request.job(other, True)
-        )
+        plan = planning.plan_job(request.job(target), target, request.job)
     except ModuleNotFoundError as error:
-        print(f"torch-tpu plan: {error}; run: pip install {error.name}", file=sys.stderr)
+        package = str(error.name).partition(".")[0]
+        print(f"torch-tpu plan: {error}; run: pip install --upgrade {package}", file=sys.stderr)
         return 2
     except (ValueError, RuntimeError) as error:
         print(f"torch-tpu plan: {error}", file=sys.stderr)

@@ -1,8 +1,11 @@
 """The steps that `torch-tpu plan` plans: decoding with, or training, a model of Transformers."""
 
 import dataclasses
+import json
 import math
 import os
+import pathlib
+import tempfile
 from typing import Any
 
 import torch
@@ -16,13 +19,26 @@ from torch_tpu._planner.planning import Job
 from torch_tpu._planner.targets import Target
 
 
+def _read_config(path: str) -> Any:
+    file = pathlib.Path(path, "config.json") if os.path.isdir(path) else pathlib.Path(path)
+    if not file.is_file():
+        return hf.AutoConfig.from_pretrained(path, trust_remote_code=False)
+    # Transformers reads plain UTF-8 alone, and editors also save UTF-16 and byte order marks.
+    with tempfile.TemporaryDirectory() as folder:
+        pathlib.Path(folder, "config.json").write_text(json.dumps(json.loads(file.read_bytes())))
+        try:
+            return hf.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        except Exception as error:
+            raise ValueError(str(error).replace(folder, path)) from error
+
+
 def load_config(name: str) -> Any:
     """Of the language model, if it is part of a larger one. No weights are fetched."""
     path = os.path.expanduser(name)
     if not os.path.exists(path) and (name.endswith(".json") or name.startswith((".", "/", "~"))):
         raise ValueError(f"there is no file or folder {name}")
     try:
-        config = hf.AutoConfig.from_pretrained(path, trust_remote_code=False)
+        config = _read_config(path)
     except Exception as error:
         raise ValueError(f"cannot read the configuration of {name}: {error}") from error
     if type(text := config.get_text_config(decoder=True)) in hf.MODEL_FOR_CAUSAL_LM_MAPPING:
@@ -140,10 +156,10 @@ class Request:
             return model, torch.optim.AdamW(model.parameters()), tokens
         return model, hf.StaticCache(self.config, max_cache_len=self.sequence), tokens
 
-    def job(self, target: Target, progress: bool) -> Job:
+    def job(self, target: Target) -> Job:
         layout = self.layout(target)
         step = _train if self.train else _decode
-        return Job(step, (), lambda: self._prepare(layout), lambda _: layout.ranks, progress)
+        return Job(step, (), lambda: self._prepare(layout), lambda _: layout.ranks, progress=True)
 
 
 def _train(model: Any, optimizer: torch.optim.Optimizer, tokens: torch.Tensor) -> None:

@@ -56,15 +56,16 @@ class Rehearsed:
 
 
 @contextlib.contextmanager
-def rehearsing(target: Target, ranks: int) -> Iterator[None]:
+def rehearsing(target: Target, job: Job) -> Iterator[None]:
     global current_target
+    ranks = job.ranks(target)
     if ranks > 1 and dist.is_initialized():
         raise RuntimeError("plan makes a process group of its own, but there already is one")
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.random.fork_rng(range(_C.device_count()), device_type="tpu"))
         _C.begin_rehearsal(ranks)
         stack.callback(_C.end_rehearsal)
-        if ranks > 1:
+        if job.prepare and not dist.is_initialized():
             # Each process group wraps the hook in one that names the rank.
             stack.callback(setattr, sys, "excepthook", sys.excepthook)
             dist.init_process_group("tpu:tpu_dist", store=HashStore(), rank=0, world_size=ranks)
@@ -110,6 +111,11 @@ def rehearse(job: Job) -> Rehearsed:
     )
 
 
+def held(figures: Figures) -> float:
+    """The bytes of a program's arguments and results."""
+    return figures["arguments"] + figures["results"] - figures["aliased"]
+
+
 def _compile(program: int, target: Target, traced: Figures) -> Figures:
     try:
         return traced | _C.compile_rehearsed(program, target.name)
@@ -120,8 +126,7 @@ def _compile(program: int, target: Target, traced: Figures) -> Figures:
         needed = (
             float(said[1]) * {"G": 2**30, "T": 2**40}[said[2]] if said else target.device.memory
         )
-        held = traced["arguments"] + traced["results"] - traced["aliased"]
-        return traced | {"temporaries": max(needed - held, 0), "refused": 1}
+        return traced | {"temporaries": max(needed - held(traced), 0), "refused": 1}
 
 
 def compile_all(job: Job, target: Target, traced: dict[int, Figures]) -> dict[int, Figures]:
@@ -144,8 +149,7 @@ def _memory_at_peak(
 ) -> Memory:
     def use(run: tuple[int, int]) -> tuple[float, float]:
         plain, real = traced[run[0]], compiled[run[0]]
-        held = [each["arguments"] + each["results"] - each["aliased"] for each in (plain, real)]
-        added = max(held[1] - held[0], 0) + real.get("temporaries", 0) + real.get("code", 0)
+        added = max(held(real) - held(plain), 0) + real.get("temporaries", 0) + real.get("code", 0)
         return run[1] + plain["results"] - plain["aliased"], added
 
     tensors, added = max(map(use, step.runs), key=sum, default=(0, 0))
@@ -156,7 +160,7 @@ def _memory_at_peak(
 
 def plan_on(job: Job, target: Target) -> Plan:
     job.say(f"tracing for {target.name}")
-    with rehearsing(target, job.ranks(target)):
+    with rehearsing(target, job):
         step = rehearse(job)
         counts = collections.Counter(program for program, _ in step.runs)
         described = {program: _C.describe_rehearsed(program) for program in counts}
