@@ -1,5 +1,7 @@
 """What the TPU compiler makes of our programs for v6e-1, beside the same models written in JAX."""
 
+import argparse
+import importlib.util
 import os
 import pathlib
 import re
@@ -11,7 +13,7 @@ from typing import Any
 import jax_models
 import torch
 import transformers as hf
-from workloads import SMOL
+from workloads import SMOL, gpt_config
 
 from torch_tpu import _C
 from torch_tpu._planner import planning, targets
@@ -33,9 +35,7 @@ def llama() -> Case:
 
 
 def gpt() -> Case:
-    config = hf.GPT2Config(
-        vocab_size=1000, n_positions=128, n_embd=192, n_layer=6, n_head=6, use_cache=False
-    )
+    config = gpt_config()
     config.attn_pdrop = config.embd_pdrop = config.resid_pdrop = 0
 
     def step(model: Any, optimizer: Any, tokens: torch.Tensor) -> Any:
@@ -62,14 +62,14 @@ def resnet() -> Case:
 
 
 def peak(figures: dict[str, float]) -> float:
-    return figures["arguments"] + figures["results"] - figures["aliased"] + figures["temporaries"]
+    return planning.held(figures) + figures["temporaries"]
 
 
 def compare(make: Callable[[], Case]) -> None:
     text, step, arguments, prepare = make()
     theirs = _C.compile_stablehlo(text, TARGET.name)
     job = planning.Job(step, arguments, prepare, ranks=lambda _: 1, progress=False)
-    with planning.rehearsing(TARGET, 1), tempfile.TemporaryDirectory() as folder:
+    with planning.rehearsing(TARGET, job), tempfile.TemporaryDirectory() as folder:
         runs = planning.rehearse(job).runs
         os.environ["TORCH_TPU_DUMP_DIR"] = folder
         programs = [_C.compile_rehearsed(program, TARGET.name) for program, _ in runs]
@@ -90,10 +90,17 @@ def compare(make: Callable[[], Case]) -> None:
     print(f"| {make.__name__} | {' | '.join(row)} | {', '.join(wide)} |", flush=True)
 
 
-if __name__ == "__main__":
+def main() -> None:
+    argparse.ArgumentParser(description=__doc__).parse_args()
+    if not importlib.util.find_spec("libtpu"):
+        print("Leaving out the comparison with JAX, which needs libtpu", file=sys.stderr)
+        return
     # The compiler's counts leave out Pallas kernels.
     _C.set_flash_mode(0)
     print("| Ours / JAX | GFLOP | MB accessed | Peak MB | Ops with 64-bit results |")
     for case in (llama, gpt, resnet):
-        if case.__name__ in (sys.argv[1:] or [case.__name__]):
-            compare(case)
+        compare(case)
+
+
+if __name__ == "__main__":
+    main()

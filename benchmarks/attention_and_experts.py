@@ -1,7 +1,9 @@
 """The TPU compiler's memory for long attention, and how the time of a ragged product grows."""
 
 import functools
+import importlib.util
 import os
+import sys
 import timeit
 
 import torch
@@ -49,5 +51,8 @@ def report_ragged() -> None:
 
 if __name__ == "__main__":
     os.environ["TORCH_TPU_CACHE_DIR"] = "off"
-    report_attention()
+    if importlib.util.find_spec("libtpu"):
+        report_attention()
+    else:
+        print("Leaving out attention, which needs libtpu", file=sys.stderr)
     report_ragged()

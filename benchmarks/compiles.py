@@ -16,9 +16,8 @@ from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
+from workloads import PROMPT, SMOL
 
-SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-PROMPT = "The future of AI is"
 Generate = Callable[..., list[list[int]]]
 # For each line of the report, a label and what gives the tokens to compare.
 Steps = list[tuple[str, Callable[[], object]]]
@@ -104,6 +103,8 @@ def main() -> None:
     if options.child:
         run_here(options.scenarios[0], options.child)
         return
+    if unknown := set(options.scenarios) - set(scenarios):
+        parser.error(f"expected some of {', '.join(scenarios)}, but got {', '.join(unknown)}")
     print(f"{'':24}{'compiles':>9}{'seconds':>9}  tokens")
     for scenario in options.scenarios:
         with tempfile.TemporaryDirectory() as cache:

@@ -1,5 +1,6 @@
 """How time and memory grow with the batch, the sequence and pending ops; and the host's costs."""
 
+import argparse
 import os
 import statistics
 import subprocess
@@ -72,11 +73,14 @@ def report_upload() -> None:
 
 
 if __name__ == "__main__":
-    if len(sys.argv) > 1:
-        measure(sys.argv[1], int(sys.argv[2]))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--child", nargs=2, help=argparse.SUPPRESS)
+    if child := parser.parse_args().child:
+        measure(child[0], int(child[1]))
     else:
         report_import()
         report_upload()
         for name, (_, size) in CASES.items():
             for factor in (1, 10):
-                subprocess.run([sys.executable, __file__, name, str(factor * size)], check=True)
+                case = ["--child", name, str(factor * size)]
+                subprocess.run([sys.executable, __file__, *case], check=True)

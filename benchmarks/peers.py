@@ -98,6 +98,8 @@ def main() -> None:
     parser.add_argument("--json", type=pathlib.Path, help="keeps measurements; a later run adds")
     parser.add_argument("--chart", type=pathlib.Path, help="where to draw an SVG chart")
     options = parser.parse_args()
+    for file in filter(None, (options.json, options.chart)):
+        file.parent.mkdir(parents=True, exist_ok=True)
     pythons = dict.fromkeys(["eager", "tpu"], sys.executable)
     for system in options.systems or ["inductor", "xla", "torchax", "tpu-compile", "tpu-plain"]:
         if system not in ("xla", "torchax"):

@@ -98,7 +98,7 @@ def chart(run: Run) -> str:
         }
         for name, each in models_of(run).items()
     }
-    unit = width / max(speed for each in speeds.values() for speed in each.values())
+    unit = width / max((speed for each in speeds.values() for speed in each.values()), default=1)
     colour = dict(zip(PEERS + OURS, colours, strict=True))
     parts = [f'<text x="{left}" y="14">Speed on the CPU platform, where eager PyTorch is 1</text>']
     for i, system in enumerate(colour):

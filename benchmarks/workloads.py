@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PROMPT = "The future of AI is"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,7 +70,7 @@ def tokens(*shape: int) -> Tensor:
 def generate(system: System, dtype: torch.dtype, batch: int, experts: bool = False) -> Workload:
     import transformers as hf
 
-    prompts = ["The future of AI is"] * batch
+    prompts = [PROMPT] * batch
     inputs = hf.AutoTokenizer.from_pretrained(SMOL)(prompts, return_tensors="pt")
     model: Any
     if experts:
@@ -155,13 +156,19 @@ def unet(system: System) -> Workload:
     return infer(system, model, torch.randn(2, 3, 32, 32), tokens(2))
 
 
-def gpt(system: System) -> Workload:
-    from transformers import GPT2Config, GPT2LMHeadModel
+def gpt_config() -> Any:
+    from transformers import GPT2Config
 
-    config = GPT2Config(
+    return GPT2Config(
         vocab_size=1000, n_positions=128, n_embd=192, n_layer=6, n_head=6, use_cache=False
     )
-    return train(system, LanguageLoss(GPT2LMHeadModel(config)), tokens(16, 128), tokens(16, 128))
+
+
+def gpt(system: System) -> Workload:
+    from transformers import GPT2LMHeadModel
+
+    model = LanguageLoss(GPT2LMHeadModel(gpt_config()))
+    return train(system, model, tokens(16, 128), tokens(16, 128))
 
 
 class Dlrm(nn.Module):

@@ -1,7 +1,8 @@
-"""What the examples share: flags, pictures, joining a job, and answering in a chat."""
+"""What the examples share: flags, files, joining a job, and answering in a chat."""
 
 import argparse
 import os
+import pathlib
 from typing import Any
 
 import torch
@@ -14,9 +15,18 @@ def parser(description: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         description=description, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--device", default="tpu", help="tpu (the default), cpu or cuda")
+    parser.add_argument(
+        "--device", type=device, default="tpu", help="tpu (the default), cpu or cuda"
+    )
     parser.add_argument("--compile", action="store_true", help="use torch.compile")
     return parser
+
+
+def device(text: str) -> str:
+    try:
+        return str(torch.device(text.strip().lower()))
+    except RuntimeError:
+        raise argparse.ArgumentTypeError(f"expected tpu, cpu or cuda, but got {text}") from None
 
 
 def positive(text: str) -> int:
@@ -28,11 +38,28 @@ def positive(text: str) -> int:
 def picture(path: str) -> Image.Image:
     """Upright and in colour, however it was saved."""
     try:
-        result = ImageOps.exif_transpose(Image.open(path)).convert("RGB")
-    except OSError as error:
+        saved = ImageOps.exif_transpose(Image.open(os.path.expanduser(path))).convert("RGBA")
+    except (OSError, Image.DecompressionBombError) as error:
         raise argparse.ArgumentTypeError(str(error)) from None
+    result = Image.new("RGB", saved.size, "white")
+    result.paste(saved, mask=saved)
     result.info["path"] = path
     return result
+
+
+def new_folder(text: str | pathlib.Path) -> pathlib.Path:
+    folder = pathlib.Path(text).expanduser()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+    return folder
+
+
+def new_file(text: str) -> pathlib.Path:
+    if (file := pathlib.Path(text).expanduser()).is_dir():
+        raise argparse.ArgumentTypeError(f"expected a file, but {text} is a folder")
+    return new_folder(file.parent) / file.name
 
 
 def shapes(count: int, size: int) -> tuple[torch.Tensor, torch.Tensor]:

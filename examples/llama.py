@@ -4,7 +4,8 @@
     torchrun --nproc-per-node 3 examples/llama.py
 
 Under torchrun each rank holds a share of every layer. Their number must divide the model's
-key-value heads, of which the default model has three.
+key-value heads, of which the default model has three. That suits the CPU platform. A TPU slice has
+a power of two chips, so there give another `--model`, such as TinyLlama/TinyLlama-1.1B-Chat-v1.0.
 """
 
 import contextlib

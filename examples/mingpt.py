@@ -52,10 +52,14 @@ def text_file(path: str) -> str:
     except OSError as error:
         raise argparse.ArgumentTypeError(str(error)) from None
     is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = data.decode("utf-16" if is_wide else "utf-8-sig")
-    except UnicodeDecodeError:
+    text = data.decode("utf-16" if is_wide else "utf-8-sig", errors="replace")
+    # A few bad bytes are damage. If most of what is not ASCII is bad, it is not UTF-8.
+    if not is_wide and 2 * text.count("\ufffd") > sum(not symbol.isascii() for symbol in text):
         text = data.decode("windows-1252", errors="replace")
+    if "\0" in text:
+        raise argparse.ArgumentTypeError(
+            f"expected plain text, but {path} is not; save it as UTF-8"
+        )
     if len(text := "\n".join(text.splitlines())) <= CONTEXT:
         raise argparse.ArgumentTypeError(f"expected over {CONTEXT} characters, but got {len(text)}")
     return text

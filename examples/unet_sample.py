@@ -3,8 +3,6 @@
 The default model was trained on CIFAR-10. `--model` also takes what unet_train.py saves.
 """
 
-import pathlib
-
 import common
 import torch
 from diffusers import DDIMPipeline
@@ -17,9 +15,8 @@ def main() -> None:
     parser.add_argument("--count", type=common.positive, default=4)
     parser.add_argument("--steps", type=common.positive, default=50)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--out", type=pathlib.Path, default="samples.png")
+    parser.add_argument("--out", type=common.new_file, default="samples.png")
     options = parser.parse_args()
-    options.out.parent.mkdir(parents=True, exist_ok=True)
 
     pipe = DDIMPipeline.from_pretrained(options.model).to(options.device)
     if options.compile:

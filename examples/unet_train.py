@@ -4,8 +4,6 @@ python examples/unet_train.py --out shapes
 python examples/unet_sample.py --model shapes
 """
 
-import pathlib
-
 import common
 import torch
 from diffusers import DDIMPipeline, DDIMScheduler, UNet2DModel
@@ -18,9 +16,8 @@ def main() -> None:
     parser = common.parser(__doc__)
     parser.add_argument("--steps", type=common.positive, default=1000)
     parser.add_argument("--batch", type=common.positive, default=32)
-    parser.add_argument("--out", type=pathlib.Path, default="shapes", help="a folder for the model")
+    parser.add_argument("--out", type=common.new_folder, default="shapes", help="for the model")
     options = parser.parse_args()
-    options.out.mkdir(parents=True, exist_ok=True)
 
     torch.manual_seed(0)
     unet = UNet2DModel(

@@ -21,8 +21,9 @@ def _():
     import marimo as mo
     import matplotlib.pyplot as plt
     import torch
+    from torch.distributed.fsdp import fully_shard
 
-    return importlib, mo, plt, torch
+    return fully_shard, importlib, mo, plt, torch
 
 
 @app.cell
@@ -36,13 +37,13 @@ def _(mo):
 
 
 @app.cell
-def _(mo, torch, width):
+def _(fully_shard, mo, torch, width):
     with torch.device("meta"):
         up, down = torch.nn.Linear(width.value, 32768), torch.nn.Linear(32768, width.value)
         model, x = torch.nn.Sequential(up, torch.nn.GELU(), down), torch.empty(4096, width.value)
 
     def prepare(model, x):
-        torch.distributed.fsdp.fully_shard(model)
+        fully_shard(model)
         return model, torch.optim.AdamW(model.parameters()), x
 
     def step(model, optimizer, x):
