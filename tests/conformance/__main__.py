@@ -2,6 +2,7 @@
 
 import argparse
 import collections
+import importlib.util
 import json
 import multiprocessing
 import multiprocessing.connection
@@ -82,6 +83,10 @@ def main():
     parser.add_argument("--jobs", type=int, default=len(os.sched_getaffinity(0)))
     options = parser.parse_args()
     options.results.mkdir(parents=True, exist_ok=True)
+    if "verify" in options.passes and not importlib.util.find_spec("libtpu"):
+        print("WARNING: without libtpu, nothing is compiled for a TPU and no page is written.")
+        options.passes.remove("verify")
+        options.page = None
 
     tally = collections.Counter()
     for name in options.passes:
