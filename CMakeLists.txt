@@ -42,6 +42,8 @@ add_library(torch_tpu_core SHARED ${CORE_SOURCES})
 target_include_directories(torch_tpu_core PUBLIC csrc)
 target_include_directories(torch_tpu_core SYSTEM PUBLIC "${CPU_PLUGIN}/include")
 target_link_libraries(torch_tpu_core PRIVATE ${CMAKE_DL_LIBS})
+target_precompile_headers(torch_tpu_core PRIVATE <algorithm> <chrono> <cmath> <filesystem>
+  <functional> <map> <memory> <mutex> <optional> <sstream> <unordered_map> <vector>)
 
 function(add_kernels name sources)
   file(GLOB files CONFIGURE_DEPENDS ${sources})
@@ -78,7 +80,7 @@ function(add_layer torch)
   target_compile_definitions(${name} PRIVATE TPU_MODULE=${name})
   target_include_directories(${name} SYSTEM PRIVATE "${torch}/include" "${torch}/include/kineto")
   target_precompile_headers(${name} PRIVATE <ATen/core/Tensor.h> <ATen/core/ivalue.h>
-    <ATen/TensorIterator.h>)
+    <ATen/TensorIterator.h> <ATen/core/dispatch/Dispatcher.h> <torch/library.h>)
   # Torch is linked by path: its own CMake package demands the CUDA toolkit if it was built for CUDA.
   target_link_directories(${name} PRIVATE "${torch}/lib")
   target_link_libraries(${name} PRIVATE ${KERNELS} torch_tpu_core c10 torch_cpu torch_python)

@@ -5,6 +5,7 @@ import concurrent.futures
 import pathlib
 import subprocess
 import sys
+import tempfile
 from typing import Any
 
 import compile_commands
@@ -12,14 +13,32 @@ import compile_commands
 CONFIG = pathlib.Path(__file__).parents[1] / ".clang-tidy"
 
 
-def check(entry: dict[str, Any]) -> bool:
+def object_file(entry: dict[str, Any]) -> pathlib.Path:
+    return pathlib.Path(entry["directory"], entry["output"])
+
+
+def as_module(headers: pathlib.Path, scratch: pathlib.Path) -> list[str]:
+    """Flags that have Clang read these headers once for all files, which halves its time."""
+    module = scratch / f"{headers.parent.name}.modulemap"
+    module.write_text(f'module shared [system] {{ header "{headers}" export * }}')
+    return [
+        "-fmodules",
+        "-fno-implicit-module-maps",
+        f"-fmodule-map-file={module}",
+        f"-fmodules-cache-path={scratch}",
+        f"-include{headers}",
+    ]
+
+
+def check(entry: dict[str, Any], modules: dict[pathlib.Path, list[str]]) -> bool:
     # The object file is newer than the source and than every header that it includes.
-    built = pathlib.Path(entry["directory"], entry["output"])
+    built = object_file(entry)
     passed = built.with_suffix(".tidy")
     changed = max(built.stat().st_mtime, CONFIG.stat().st_mtime)
     if passed.exists() and passed.stat().st_mtime > changed:
         return True
     _, *flags, _ = entry["arguments"]
+    flags += next((modules[folder] for folder in built.parents if folder in modules), [])
     run = subprocess.run(
         ["clang-tidy", "--quiet", entry["file"], "--", *flags], capture_output=True, text=True
     )
@@ -36,8 +55,13 @@ def main() -> int:
     parser.add_argument("--jobs", type=int, default=1)
     options = parser.parse_args()
     sources = compile_commands.read(options.build)
-    with concurrent.futures.ThreadPoolExecutor(options.jobs) as pool:
-        return 0 if all(list(pool.map(check, sources))) else 1
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        concurrent.futures.ThreadPoolExecutor(options.jobs) as pool,
+    ):
+        precompiled = options.build.resolve().glob("CMakeFiles/*.dir/cmake_pch.hxx")
+        modules = {file.parent: as_module(file, pathlib.Path(scratch)) for file in precompiled}
+        return 0 if all(list(pool.map(lambda entry: check(entry, modules), sources))) else 1
 
 
 if __name__ == "__main__":

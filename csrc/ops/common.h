@@ -25,10 +25,9 @@ inline Value floating(V x) {
   return widen(x);
 }
 // An optional bound on `x`. An integer that does not fit would wrap, so it is refused.
-inline Value bound_like(V x, at::OptionalScalarRef number) {
+inline Value bound_like(V x, const std::optional<Scalar>& number) {
   if (!number) return {};
-  const Scalar& bound = number.get();
-  return is(x.dtype(), kInteger) ? to_checked_value(bound, x.dtype()) : like(x, bound);
+  return is(x.dtype(), kInteger) ? to_checked_value(*number, x.dtype()) : like(x, *number);
 }
 // `x` with its last `count` axes merged.
 Value merge_last(V x, int64_t count);

@@ -106,10 +106,10 @@ const OpFamily kCompare([] {
   pointwise<structured_heaviside>("heaviside", [](V x, V at_zero) {
     return where(x == 0, at_zero, convert(x > 0, x.dtype()));
   });
-  pointwise<structured_clamp>("clamp",
-                              [](V x, at::OptionalScalarRef low, at::OptionalScalarRef high) {
-                                return bound(x, bound_like(x, low), bound_like(x, high));
-                              });
+  pointwise<structured_clamp>(
+      "clamp", [](V x, const std::optional<Scalar>& low, const std::optional<Scalar>& high) {
+        return bound(x, bound_like(x, low), bound_like(x, high));
+      });
   pointwise<structured_clamp_Tensor>("clamp.Tensor", bound);
   pointwise<structured_clamp_min>(
       "clamp_min", [](V x, const Scalar& low) { return maximum(x, bound_like(x, low)); });
