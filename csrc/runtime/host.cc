@@ -1,6 +1,7 @@
 #include "runtime/host.h"
 
 #include <dlfcn.h>
+#include <malloc.h>
 
 #include <fstream>
 
@@ -52,6 +53,12 @@ HostMemory host_memory() {
     if (field == "MemTotal:") memory.total = kilobytes * 1024;
   }
   return memory;
+}
+
+void release_free_heap() {
+#ifdef __GLIBC__
+  malloc_trim(0);
+#endif
 }
 
 }  // namespace tpu::runtime

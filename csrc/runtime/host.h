@@ -21,4 +21,7 @@ struct HostMemory {
 };
 HostMemory host_memory();
 
+// Gives the system the pages of freed memory, which malloc would keep.
+void release_free_heap();
+
 }  // namespace tpu::runtime

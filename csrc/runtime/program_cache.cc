@@ -5,6 +5,7 @@
 #include "pjrt/compile_options.h"
 #include "runtime/backend.h"
 #include "runtime/dump.h"
+#include "runtime/host.h"
 #include "runtime/interrupt.h"
 #include "runtime/metrics.h"
 #include "runtime/progress.h"
@@ -140,6 +141,10 @@ ProgramPtr ProgramCache::compile(const Recipe& recipe, const std::string& reason
   flags.insert(flags.end(), recipe.flags.begin(), recipe.flags.end());
   {
     const Progress progress(str("compiling ", lines, " lines: ", reason));
+    // The compiler's threads cannot reuse what this one freed, such as a model's weights on the
+    // host, nor this one what they will free. Either can be hundreds of megabytes.
+    constexpr int64_t kLongProgram = 500;
+    if (lines > kLongProgram) release_free_heap();
     // One compile that was interrupted is kept, since the same program usually comes again.
     if (!compiling_.valid() || compiling_key_ != recipe.key) {
       compiling_key_ = recipe.key;
@@ -147,6 +152,7 @@ ProgramPtr ProgramCache::compile(const Recipe& recipe, const std::string& reason
     }
     await(compiling_);
     program->executable = compiling_.get();
+    if (lines > kLongProgram) release_free_heap();
   }
   program->temporary_bytes = program->executable.temporary_bytes();
   const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
