@@ -270,3 +270,27 @@ def test_subscripts_lay_out_their_results_as_the_cpu_does():
 
 def test_an_empty_product_of_booleans_is_false():
     compare(lambda _, x: x @ x.mT, torch.ones(2, 3, 0, dtype=torch.bool))
+
+
+def test_an_op_that_comes_again_is_planned_for_its_own_arguments():
+    def results(device):
+        x = torch.arange(9, device=device).reshape(3, 3)
+        operands = [x, x.T, x[:1], x.float(), x[0, 0].double(), torch.tensor(2.5).double(), 2.5, 2]
+        for default in (torch.float32, torch.float64):
+            torch.set_default_dtype(default)
+            for a, b in itertools.product(operands[:5], operands):
+                yield from ((y.dtype, y.shape, y.stride()) for y in (a / b, a * b))
+
+    try:
+        assert list(results("tpu")) == list(results("cpu"))
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+def test_an_op_that_passed_is_still_refused_for_other_values_and_offsets():
+    x, y = torch.arange(8, device="tpu"), torch.arange(8, device="tpu")
+    x[1:].add_(y[:-1]).pow(2)
+    with pytest.raises(RuntimeError, match="single memory location"):
+        x[1:].add_(x[:-1])
+    with pytest.raises(RuntimeError, match="negative integer powers"):
+        x[1:].pow(-2)

@@ -35,6 +35,9 @@ class Call {
                    c10::ScalarType type);
   // Plans the first output with the sizes, dtype and order in memory of `model`.
   void plan_output_like(const at::Tensor& model);
+  // Plans with `planner`, which gives the common dtype of the arguments, unless a recent call had
+  // arguments of the same layouts.
+  ir::DType plan_from_memory(ir::DType (*planner)(Call&));
   bool outputs_are_empty() const;
 
   // From now on, arguments that are read as values are converted to `common` and then `compute`.

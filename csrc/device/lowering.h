@@ -134,8 +134,8 @@ void plan(Call& call) {
 
 template <class Meta, bool kWiden>
 void plan_pointwise(Call& call) {
-  const Planner<Meta> planner(call);
-  const ir::DType common = to_dtype(planner.common_dtype());
+  const ir::DType common = call.plan_from_memory(
+      [](Call& same) { return to_dtype(Planner<Meta>(same).common_dtype()); });
   call.promote(common, kWiden ? ir::wide(common) : common);
 }
 
