@@ -105,7 +105,7 @@ def answer(
         **inputs,
         max_new_tokens=options.tokens,
         streamer=_Progress(options.tokens, quiet),
-        # With a static cache, Transformers compiles the decoding step.
+        # With a static cache, Transformers compiles the decoding step, on any device but the CPU.
         cache_implementation="static" if options.compile else None,
     )
     return str(tokenizer.decode(tokens[0, inputs.input_ids.shape[1] :], skip_special_tokens=True))
