@@ -13,6 +13,10 @@ def time_of(result: dict[str, Any]) -> float:
     return float(statistics.median(result["ms"]))
 
 
+def three_digits(number: float) -> float:
+    return float(f"{number:.3g}")
+
+
 def speedups(systems: dict[str, Any], ours: Iterable[str], peers: Iterable[str]) -> list[float]:
     """For each round, the time of the fastest of `peers` over that of the fastest of `ours`."""
 
@@ -78,7 +82,7 @@ def tables(run: Run) -> str:
             f"The machine's limits are {run['flops_per_second'] / 1e9:.0f} GFLOP/s in float32, and "
             f"{run['bytes_per_second'] / 1e9:.0f} GB/s.",
             ratios(run),
-            by_system(run, "Step, ms", lambda result: f"{time_of(result):.3g}"),
+            by_system(run, "Step, ms", lambda result: f"{three_digits(time_of(result)):g}"),
             by_system(run, "First call, s", lambda result: f"{result['first_s']:.1f}"),
             by_system(run, "Peak memory, MB", lambda result: str(result["mb"])),
             by_system(run, "Difference from eager", lambda result: f"{result['difference']:.1g}"),
