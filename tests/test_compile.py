@@ -413,16 +413,30 @@ def test_export_writes_a_program_and_runs_nothing(arguments, tmp_path):
 
 
 def test_a_view_of_an_input_that_was_written_through_out():
-    def function(x):
+    def function(x, y, z):
         half = x.chunk(2, 1)[1]
         row = half[2]
         torch.add(half, half.cumsum(1), out=half)
-        return half, row.fill_(2), row[1::2]
+        return half, row.fill_(2), row[1::2], y * z
 
-    def program(device, x):
-        return (torch.compile(function) if device == "tpu" else function)(x), x
+    def program(device, a, b, arrange):
+        torch.compiler.reset()
+        return (torch.compile(function) if device == "tpu" else function)(*arrange(a, b)), a
 
-    compare(program, torch.arange(12.0).view(3, 4))
+    # Alike in all but what they share, so none may be served another's entry in the cache.
+    for arrange in (
+        lambda a, b: (a[:3], b[0].clone(), b[1].clone()),
+        lambda a, b: (a[:3], b[0], b[1]),
+        lambda a, b: (a[:3], a[3], b[1]),
+        lambda a, b: (a[:3], a[2], b[1]),
+        lambda a, b: (a[:3], a[1], b[1]),
+        lambda a, b: (a[1:], a[1], a[2]),
+    ):
+        compare(
+            functools.partial(program, arrange=arrange),
+            torch.arange(16.0).view(4, 4),
+            torch.randn(2, 4),
+        )
 
 
 def test_backward_can_retain_the_graph():

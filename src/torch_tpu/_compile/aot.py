@@ -1,5 +1,6 @@
 """From Dynamo's graph, through AOTAutograd and its cache, to plans."""
 
+import collections
 import contextvars
 import dataclasses
 import functools
@@ -11,7 +12,8 @@ from typing import Any
 
 import torch
 from torch._dynamo.backends.common import aot_autograd
-from torch._functorch._aot_autograd.schemas import SerializableAOTDispatchCompiler
+from torch._functorch._aot_autograd.descriptors import SyntheticBaseAOTInput, ViewBaseAOTInput
+from torch._functorch._aot_autograd.schemas import OutputType, SerializableAOTDispatchCompiler
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._inductor.output_code import OutputCode
 from torch.utils.checkpoint import CheckpointPolicy
@@ -45,12 +47,26 @@ class _CompiledPlan(OutputCode):
         pass
 
 
+def _stop_replay_on_merged_inputs(graph: torch.fx.GraphModule, outputs: list[Any]) -> None:
+    """AOTAutograd merges overlapping inputs into bases, which it passes first. It would then replay
+    the view that an output took of such an input on the whole base."""
+    merged = sum(
+        isinstance(node.meta.get("desc"), (SyntheticBaseAOTInput, ViewBaseAOTInput))
+        for node in graph.graph.find_nodes(op="placeholder")
+    )
+    for i, output in enumerate(outputs):
+        if output.output_type is OutputType.alias_of_input and output.base_idx < merged:
+            outputs[i] = dataclasses.replace(output, view_meta_sequence=None)
+
+
 def _compile(graph: torch.fx.GraphModule, _: Any, *, is_backward: bool) -> _CompiledPlan:
     # AOTAutograd refuses `retain_graph` once it has offered saved tensors for reuse. The runtime
     # needs no such offer, since it sees for itself what is no longer referred to.
     metadata = getattr(torch._guards.TracingContext.try_get(), "fw_metadata", None)
     if metadata and metadata.bw_donated_idxs:
         metadata.bw_donated_idxs.clear()
+    if metadata and not is_backward:
+        _stop_replay_on_merged_inputs(graph, metadata.output_info)
     compiled = _CompiledPlan(planning.plan(graph, is_backward))
     compiled.post_compile()
     return compiled
@@ -94,9 +110,13 @@ def _version() -> str:
     return f"tpu-{importlib.metadata.version('open-torch-tpu')}-{zlib.crc32(source)}"
 
 
-def _share_storage(inputs: Sequence[Any]) -> bool:
-    tensors = [x for x in inputs if isinstance(x, torch.Tensor) and torch._C._has_storage(x)]
-    return len({x.untyped_storage()._cdata for x in tensors}) < len(tensors)
+def _overlaps(inputs: Sequence[Any]) -> str:
+    """Which inputs share a storage, and where in it. The key of PyTorch's cache leaves that out."""
+    places = collections.defaultdict(list)
+    for i, x in enumerate(inputs):
+        if isinstance(x, torch.Tensor) and torch._C._has_storage(x):
+            places[x.untyped_storage()._cdata].append((i, x.storage_offset()))
+    return str([each for each in places.values() if len(each) > 1])
 
 
 def compile_graph(
@@ -111,19 +131,16 @@ def compile_graph(
     settings = {
         "bundled_autograd_cache": True,
         "force_non_lazy_backward_lowering": True,
-        # Replay fails on an output that views one of two overlapping inputs. Elsewhere it is
-        # needed, since the strides that stand in for it can be wrong after an `out=`.
-        "view_replay_for_aliased_outputs": not _share_storage(example_inputs),
+        # The strides that would stand in for a replay can be wrong after an `out=`.
+        "view_replay_for_aliased_outputs": True,
     }
     if not options.get("serializable", True):
         settings["enable_autograd_cache"] = False
     token = _flags.set(_flags_of(options))
     try:
         config: Any = torch.compiler.config
-        with (
-            torch._functorch.config.patch(settings),
-            config.patch(cache_key_tag=config.cache_key_tag + _version()),
-        ):
+        tag = config.cache_key_tag + _version() + _overlaps(example_inputs)
+        with torch._functorch.config.patch(settings), config.patch(cache_key_tag=tag):
             return compile_both(graph, example_inputs)
     finally:
         _flags.reset(token)
