@@ -96,7 +96,8 @@ wheel: setup
 
 test-packages: setup
 	$(BIN)/python tools/check_package.py wheel --torch 2.13.0 2.14.1
-	$(BIN)/python tools/check_package.py wheel --torch 2.11.0 --also numpy==1.26.4
+	$(BIN)/python tools/check_package.py wheel --torch 2.11.0 \
+	  --beside numpy==1.26.4 transformers accelerate
 	$(BIN)/python tools/check_package.py sdist --python $(NEWEST_PYTHON)
 	$(BIN)/python tools/check_package.py git
 

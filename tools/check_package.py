@@ -34,7 +34,7 @@ def demo(python: pathlib.Path) -> None:
     run(python, ROOT / "examples" / "generate.py")
 
 
-def check_wheel(interpreter: str, torches: list[str], also: list[str]) -> None:
+def check_wheel(interpreter: str, torches: list[str], beside: list[str]) -> None:
     """One wheel, for all these versions of torch."""
     pythons = [new_environment(interpreter, f"torch-{version}") for version in torches]
     for python, version in zip(pythons, torches, strict=True):
@@ -47,8 +47,11 @@ def check_wheel(interpreter: str, torches: list[str], also: list[str]) -> None:
     run(pythons[0], *PIP, *build, BUILD_FOR_TORCH=":".join(map(str, folders)))
     [wheel] = pathlib.Path("dist").glob("*.whl")
     for python, version in zip(pythons, torches, strict=True):
+        packages = [wheel, *beside] if beside else [f"{wheel}[examples]"]
+        # In a folder that was kept, pip would take the last build for this one.
+        run(python, *PIP, "uninstall", "--quiet", "--yes", "open-torch-tpu")
         # With no PATH there is no compiler.
-        install(python, f"{wheel}[examples]", f"torch=={version}", *also, PATH="")
+        install(python, *packages, f"torch=={version}", PATH="")
         demo(python)
 
 
@@ -60,7 +63,7 @@ def check_source(interpreter: str, source: str) -> None:
 
 def check(options: argparse.Namespace) -> None:
     if options.form == "wheel":
-        check_wheel(options.python, options.torch, options.also)
+        check_wheel(options.python, options.torch, options.beside)
     elif options.form == "git":
         check_source(options.python, f"git+{ROOT.as_uri()}")
     else:
@@ -74,7 +77,7 @@ def main() -> None:
     parser.add_argument("form", choices=["wheel", "sdist", "git"])
     parser.add_argument("--python", default=sys.executable)
     parser.add_argument("--torch", nargs="+", default=["2.13.0"], help="the wheel's versions")
-    parser.add_argument("--also", nargs="+", default=[], help="requirements to test the wheel with")
+    parser.add_argument("--beside", nargs="+", default=[], help="in place of the extra `examples`")
     parser.add_argument("--keep", type=pathlib.Path, help="work in this folder, and leave it")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:

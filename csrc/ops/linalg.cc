@@ -172,7 +172,9 @@ const OpFamily kLinalg([] {
                                                                      bool check_errors) {
     finish_checked(call, cholesky_and_info(widen(a), upper), check_errors, "linalg.cholesky_ex");
   });
+#if __has_include(<ATen/ops/cholesky.h>)  // Torch 2.14 removed it.
   lower("cholesky", [](const Tensor& a, bool upper) { return at::linalg_cholesky(a, upper); });
+#endif
   lower("_cholesky_solve_helper", [](Call& call, V b, V factor, bool upper) {
     return column_major(
         call, solve_cholesky(right_hand_side(factor, b), square_matrix(factor), upper), b.dtype());
