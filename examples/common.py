@@ -1,8 +1,10 @@
 """What the examples share: flags, files, joining a job, and answering in a chat."""
 
 import argparse
+import io
 import os
 import pathlib
+import sys
 from typing import Any
 
 import torch
@@ -12,6 +14,9 @@ from tqdm import tqdm
 
 
 def parser(description: str | None) -> argparse.ArgumentParser:
+    # A model may write any character, whatever the terminal's encoding.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     parser = argparse.ArgumentParser(
         description=description, formatter_class=argparse.RawDescriptionHelpFormatter
     )

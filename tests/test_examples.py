@@ -105,6 +105,12 @@ def test_mingpt_learns_a_file_that_windows_saved(mode, tmp_path):
     assert line in run("mingpt.py", tmp_path / "a.txt", *sizes, *mode)
 
 
+def test_a_sample_is_shown_on_a_terminal_that_lacks_its_letters(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
+    (tmp_path / "a.txt").write_text("é" * 100, encoding="utf-8")
+    assert r"\xe9" in run("mingpt.py", tmp_path / "a.txt", "--steps=1", "--device=cpu")
+
+
 def test_bad_input_is_named(tmp_path):
     assert "missing.txt" in run("mingpt.py", tmp_path / "missing.txt", status=2)
     assert "but got gpu" in run("dlrm.py", "--device=gpu", status=2)
