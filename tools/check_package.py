@@ -57,7 +57,9 @@ def check_wheel(interpreter: str, torches: list[str], beside: list[str]) -> None
 
 def check_source(interpreter: str, source: str) -> None:
     python = new_environment(interpreter, "environment")
-    install(python, f"open-torch-tpu[examples] @ {source}")
+    # In two steps, as the pip of Python 3.11 refuses `name[extra] @ git+file://...`.
+    install(python, source)
+    install(python, "open-torch-tpu[examples]")
     demo(python)
 
 
