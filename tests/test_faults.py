@@ -11,6 +11,8 @@ from support import BUILD, STRICT_PLUGIN, run_python
 PRELUDE = """
 import ctypes, os, signal, threading, time, pytest, torch
 plugin = ctypes.CDLL(os.environ["TORCH_TPU_PLATFORM"])
+# A shell's background job inherits an ignored SIGINT.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 def fail(step, times=1):
     plugin.strict_fail(step.encode(), times)
