@@ -64,12 +64,12 @@ fuzz: setup
 sanitize: setup
 	$(BIN)/python tools/sanitize.py --jobs $(JOBS) build
 
+# mypy uses one core, so it runs beside clang-tidy.
 lint: setup
 	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
 	$(BIN)/ruff format --check --quiet
 	$(BIN)/ruff check --quiet
-	$(BIN)/mypy
-	$(BIN)/python tools/tidy.py --jobs $(JOBS) build
+	$(BIN)/mypy & $(BIN)/python tools/tidy.py --jobs $(JOBS) build; tidy=$$?; wait $$! && exit $$tidy
 
 format: .venv/ready
 	$(BIN)/clang-format -i $(CXX_FILES)

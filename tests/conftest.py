@@ -1,5 +1,6 @@
 """Tests run with no fallback, an empty cache, and the TPU compiler checking every program."""
 
+import gc
 import importlib.util
 import os
 
@@ -15,7 +16,12 @@ if HAS_LIBTPU:
     os.environ.setdefault("TORCH_TPU_VERIFY", "v6e-1")
 
 import torch  # noqa: E402
-from support import forget_programs  # noqa: E402
+from support import QUICK_CODE, forget_programs  # noqa: E402
+
+
+def pytest_collection_finish():
+    # Each full collection would otherwise walk the operator database and all that is imported.
+    gc.freeze()
 
 
 def pytest_terminal_summary(terminalreporter):
@@ -44,9 +50,9 @@ def unverified(monkeypatch):
 
 @pytest.fixture
 def quick_children(monkeypatch):
-    """For tests of scripts, and not of ops: new processes compile plainer code, thrice as fast."""
-    flags = "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false"
-    monkeypatch.setenv("XLA_FLAGS", flags)
+    """For processes that `run_python` does not start."""
+    torch.tpu.init()  # Or this process might read the flags too.
+    monkeypatch.setenv("XLA_FLAGS", QUICK_CODE)
 
 
 @pytest.fixture

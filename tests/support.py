@@ -14,6 +14,8 @@ EXPERTS_REPOSITORY = pathlib.Path(__file__).parents[1] / "kernels" / "experts"
 BUILD = pathlib.Path(__file__).parents[1] / "build"
 STRICT_PLUGIN = BUILD / "libstrict_plugin.so"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# Plainer code, made three times as fast: for child processes and sweeps, which mostly compile.
+QUICK_CODE = "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false"
 
 
 def metric(name):
@@ -87,7 +89,7 @@ def compare(program, *inputs, rtol=1e-4, atol=1e-5, equal_nan=False):
 
 def run_python(script, *arguments, check=True, **settings):
     """Runs a script, or a file, in a new process. A setting of None is removed."""
-    environment = {**os.environ, "TORCH_TPU_VERIFY": None, **settings}
+    environment = {**os.environ, "TORCH_TPU_VERIFY": None, "XLA_FLAGS": QUICK_CODE, **settings}
     source = ["-c", textwrap.dedent(script)] if isinstance(script, str) else [script]
     child = subprocess.run(
         [sys.executable, *source, *map(str, arguments)],

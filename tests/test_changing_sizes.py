@@ -47,6 +47,7 @@ def test_generate_gives_the_cpus_tokens_with_few_compiles(
     assert warm["programs"] == 0 and warm["executions"] <= 4 * 64
 
 
+@pytest.mark.slow
 def test_sampling_gives_the_tokens_of_exact_programs(monkeypatch, record_property):
     model, ids = tiny_models.llama().eval().to("tpu"), tokens(2, 5)
 
@@ -63,6 +64,7 @@ def test_sampling_gives_the_tokens_of_exact_programs(monkeypatch, record_propert
         assert torch.equal(sample(12), padded[:, :17])  # Each exact step is a compile.
 
 
+@pytest.mark.slow
 def test_a_long_generation_compiles_once_per_doubling(unverified):
     model, ids = tiny_models.llama().eval(), tokens(1, 5)
     expected = generate(model, ids, 512)
@@ -86,6 +88,7 @@ def test_new_prompt_lengths_stop_compiling(unverified, record_property):
     assert grown["programs"] <= 6
 
 
+@pytest.mark.slow
 def test_a_second_process_compiles_nothing_for_a_new_prompt_length(tmp_path):
     script = """
         import sys, torch, tiny_models

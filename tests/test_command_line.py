@@ -29,6 +29,7 @@ def test_a_configuration_is_read_as_editors_save_it(encoding, tmp_path):
         assert models.load_config(str(path)).num_hidden_layers == 3
 
 
+@pytest.mark.slow
 def test_prepare_has_a_process_group_on_one_chip_too():
     # Too large for any slice, so nothing is compiled.
     x, sizes = torch.empty(1 << 40, device="meta"), []

@@ -124,6 +124,7 @@ def test_a_planted_fault_becomes_one_ticket_which_is_filed_once_and_then_fixed(p
     assert ticket["fixed"] and "Fixed" in project.read(ticket, ".md")
 
 
+@pytest.mark.slow
 def test_a_suite_loses_one_test_to_a_crash_and_goes_on_where_it_stopped(project):
     (project.folder / "test_suite.py").write_text(SUITE)
     (project.folder / "test_broken.py").write_text("import missing_module")

@@ -29,7 +29,11 @@ MODELS = [
     pytest.param(
         large_resnet, lambda: {"pixel_values": torch.randn(2, 3, 64, 64)}, marks=pytest.mark.slow
     ),
-    (tiny_models.unet, lambda: {"sample": noise(3), "timestep": torch.tensor([3, 500])}),
+    pytest.param(
+        tiny_models.unet,
+        lambda: {"sample": noise(3), "timestep": torch.tensor([3, 500])},
+        marks=pytest.mark.slow,
+    ),
     (
         lambda: tiny_models.diffusion_transformer().eval(),
         lambda: {
@@ -67,6 +71,7 @@ def test_generate_with_a_static_cache(config):
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 1
 
 
+@pytest.mark.slow
 def test_trainer_compiles(tmp_path, unverified):
     def losses(**settings):
         torch.manual_seed(0)

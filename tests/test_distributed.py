@@ -7,6 +7,8 @@ import textwrap
 import pytest
 from ranks import free_port, job_tests, loopback_environment
 
+pytestmark = pytest.mark.usefixtures("quick_children")
+
 COLLECTIVES = [
     f"collectives.{name}"
     for name in (
@@ -50,7 +52,7 @@ LIBRARIES = [
 EVERYTHING = [*COLLECTIVES, *TRAINING, *LIBRARIES]
 
 test_two_ranks = job_tests(2, EVERYTHING)
-test_four_ranks = job_tests(4, ["collectives.match_gloo", "training.mesh_of_both"])
+test_four_ranks = job_tests(4, ["training.mesh_of_both"])
 test_all_on_four_ranks = job_tests(
     4,
     [

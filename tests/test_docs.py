@@ -10,8 +10,6 @@ from support import run_python
 
 from torch_tpu import _C
 
-pytestmark = pytest.mark.usefixtures("quick_children")
-
 ROOT = pathlib.Path(__file__).parents[1]
 PAGES = {path: path.read_text() for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
 

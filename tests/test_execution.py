@@ -75,6 +75,7 @@ def test_scalars_travel_in_one_upload_and_keep_their_precision():
     assert x.tolist() == [0.1] * 2 and n.tolist() == [(1 << 60) + 2] * 2
 
 
+@pytest.mark.slow
 def test_a_long_loop_that_reads_nothing_settles(unverified):
     x, counts = torch.zeros(4, device="tpu"), []
     for step in range(15_000):

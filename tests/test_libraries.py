@@ -160,6 +160,7 @@ def test_lightning_trains_as_on_the_cpu(precision, tmp_path):
         lightning.Trainer(accelerator="tpu", devices=[0, 3])
 
 
+@pytest.mark.slow
 def test_flux_draws_the_cpus_picture_eager_and_compiled(fresh_dynamo):
     import diffusers
 

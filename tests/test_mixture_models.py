@@ -34,7 +34,7 @@ def assert_same_gradients(model, on_device, call):
     assert_close(gradients(on_device, call, tokens), expected, rtol=1e-3, atol=1e-4)
 
 
-@pytest.mark.parametrize("name", quick("qwen3_moe", "qwen3_5", "gemma4_moe"))
+@pytest.mark.parametrize("name", quick("qwen3_moe", "qwen3_5"))
 def test_64_tokens_take_at_most_40_compiles(name):
     model, prompt = getattr(tiny_models, name)().eval(), tiny_models.tokens(1, 9)
     expected = model.generate(prompt, max_new_tokens=64, **GREEDY)

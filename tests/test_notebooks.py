@@ -6,7 +6,7 @@ import pytest
 from conftest import HAS_LIBTPU
 from support import run_python
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("quick_children")]
+pytestmark = pytest.mark.slow
 
 NOTEBOOKS = pathlib.Path(__file__).parents[1] / "notebooks"
 CLAIMS = {

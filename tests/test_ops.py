@@ -9,6 +9,8 @@ SAMPLES = 2
 # The checks that run besides the first of each entry, and those that the TPU compiler gets too.
 OTHERS = {"one_in": 40, "seed": 20}
 VERIFIED = {"one_in": 8, "seed": 4}
+# Those of them that `make test` has time for.
+QUICK = {"one_in": 3, "seed": 1}
 
 
 def is_chosen(check, one_in, seed):
@@ -19,7 +21,8 @@ def cases():
     seen = set()
     for check in checks.all_checks():
         if check.name not in seen or is_chosen(check, **OTHERS):
-            yield pytest.param(check, id=str(check))
+            marks = () if is_chosen(check, **QUICK) else pytest.mark.slow
+            yield pytest.param(check, id=str(check), marks=marks)
         seen.add(check.name)
 
 

@@ -164,13 +164,13 @@ def check_random_program(seed):
     check(program, sizes, **CLOSE)
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(4))
 def test_random_programs(seed, unverified):
     check_random_program(seed)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(12, 300))
+@pytest.mark.parametrize("seed", range(4, 300))
 def test_many_random_programs(seed, unverified):
     check_random_program(seed)
 

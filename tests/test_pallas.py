@@ -128,6 +128,7 @@ def test_a_donated_buffer_is_reused_and_its_tensor_says_so(compiled, fresh_dynam
         cache.cpu()
 
 
+@pytest.mark.slow
 def test_a_second_process_compiles_nothing(tmp_path):
     script = """
     import jax, torch

@@ -52,6 +52,7 @@ def test_stablehlo_collectives_on_more_devices(devices):
     assert run(THREADS, *dtypes, devices=devices, verify=devices == 8) == "True\n"
 
 
+@pytest.mark.slow
 def test_device_map_auto_spreads_a_model_over_the_devices(tmp_path):
     script = """
     import sys, tiny_models, torch

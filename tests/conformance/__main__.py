@@ -13,11 +13,10 @@ import signal
 import sys
 
 import torch
+from support import QUICK_CODE
 
 from . import checks, page
 
-# Compiling is nearly all the cost, so the first pass has XLA generate code three times as fast.
-QUICK_CODE = "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false"
 # The second pass sees what a TPU would: plain StableHLO, which the TPU compiler gets too.
 PASSES = {
     "run": {"TORCH_TPU_VERIFY": "", "XLA_FLAGS": QUICK_CODE},
