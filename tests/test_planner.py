@@ -8,13 +8,21 @@ import tiny_models
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from conftest import HAS_LIBTPU
 from support import counting
 from torch import nn
 
+from torch_tpu import _C
 from torch_tpu.__main__ import main
 
 GIB = 2**30
-pytestmark = pytest.mark.usefixtures("verified")
+
+
+@pytest.fixture(autouse=True)
+def compiler(monkeypatch):
+    """Without libtpu the tracing and the sums are still tested, with nothing compiled."""
+    if not HAS_LIBTPU:
+        monkeypatch.setattr(_C, "compile_rehearsed", lambda program, target: {})
 
 
 def meta(*shape, dtype=torch.bfloat16):
@@ -56,7 +64,7 @@ def test_what_does_not_fit_names_the_cause_and_a_target_that_holds_it():
     assert "The most goes to weights" in str(plan)
 
 
-def test_temporaries_that_do_not_fit_are_found_by_the_compiler():
+def test_temporaries_that_do_not_fit_are_found_by_the_compiler(verified):
     plan = torch.tpu.plan(lambda x: (x @ x.T).sort().values.sum(), meta(2**19, 128))
     assert plan.compiled and not plan.fits and plan.smallest_target is None
     assert plan.memory.temporaries > 400 * GIB
