@@ -11,6 +11,8 @@ os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
 os.environ["TORCH_TPU_FALLBACK"] = "error"
 os.environ["TORCH_TPU_CACHE_DIR"] = "off"
 os.environ.setdefault("TORCH_TPU_PLATFORM", "cpu")
+# Tests run on every core, so a thread that spins takes time from another test.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 HAS_LIBTPU = importlib.util.find_spec("libtpu") is not None
 if HAS_LIBTPU:
     os.environ.setdefault("TORCH_TPU_VERIFY", "v6e-1")
