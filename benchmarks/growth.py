@@ -45,9 +45,10 @@ def measure(case: str, size: int) -> None:
 def report_import() -> None:
     """Times only what `import torch` does for us, since the rest varies by more than that."""
     script = """if True:
-        import time, torch
+        import importlib.metadata, time, torch
+        (ours,) = importlib.metadata.entry_points(group="torch.backends", name="torch_tpu")
         start = time.perf_counter()
-        torch._import_device_backends()
+        ours.load()()
         print(time.perf_counter() - start)
     """
     settings = os.environ | {"TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}
@@ -58,7 +59,8 @@ def report_import() -> None:
 def report_upload() -> None:
     x, batch = torch.randn(4096, 4096).to("tpu"), torch.randn(256, 1024).pin_memory()
     for _ in range(2):
-        y = x @ x @ x
+        # XLA's CPU plugin runs a program of nothing but kernels on the caller's thread.
+        y = (x @ x + x) @ x
         torch.tpu.Event(enable_timing=True).record()
         start = time.perf_counter()
         batch.to("tpu", non_blocking=True)

@@ -101,6 +101,18 @@ def test_failures_lose_nothing_that_can_be_kept():
     """)
 
 
+def test_an_upload_neither_waits_for_running_work_nor_cuts():
+    run_strictly("""
+        fail("hang")
+        x = torch.ones(3, device="tpu") + 1
+        (running := torch.tpu.Event(enable_timing=True)).record()
+        pending, before = x * 2, torch.tpu.metrics()["executions"]
+        batch = torch.ones(256, 1024).pin_memory().to("tpu", non_blocking=True)
+        assert not running.query() and torch.tpu.metrics()["executions"] == before
+        os._exit(0)
+    """)
+
+
 def test_ctrl_c_ends_a_compile_or_a_wait_and_loses_nothing():
     """What is interrupted would take an hour."""
     run_strictly("""
