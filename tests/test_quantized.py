@@ -3,7 +3,7 @@
 import pytest
 import tiny_models
 import torch
-from support import EXACT, compare
+from support import EXACT, compare, run_python
 
 FLOAT8 = [torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz]
 INTEGERS = [torch.int8, torch.uint8, torch.int16, torch.int32]
@@ -126,6 +126,11 @@ def test_sparse_layouts_and_qint_dtypes_are_refused(attempt, monkeypatch):
     monkeypatch.setenv("TORCH_TPU_FALLBACK", "warn")
     with pytest.raises(NotImplementedError, match='device "tpu" does not support'):
         attempt(torch.eye(3))
+
+
+def test_a_refusal_may_be_the_first_use_of_the_device():
+    child = run_python("import torch; torch.eye(3).to_sparse_csr().to('tpu').relu()", check=False)
+    assert 'device "tpu" does not support' in child.stderr
 
 
 @pytest.mark.parametrize("table", [torch.nn.Embedding, torch.nn.EmbeddingBag])

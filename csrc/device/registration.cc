@@ -26,13 +26,16 @@ void register_backend() {
   register_fallback(library("_", c10::DispatchKey::PrivateUse1));
   register_sparse(library("aten", c10::DispatchKey::SparsePrivateUse1),
                   library("_", c10::DispatchKey::SparsePrivateUse1));
+  register_autocast(library("aten", c10::DispatchKey::AutocastPrivateUse1),
+                    library("_", c10::DispatchKey::AutocastPrivateUse1));
+}
+
+void refuse_other_layouts() {
   for (const auto key :
        {c10::DispatchKey::SparseCsrPrivateUse1, c10::DispatchKey::QuantizedPrivateUse1,
         c10::DispatchKey::NestedTensorPrivateUse1}) {
     register_refusal(library("_", key));
   }
-  register_autocast(library("aten", c10::DispatchKey::AutocastPrivateUse1),
-                    library("_", c10::DispatchKey::AutocastPrivateUse1));
 }
 
 }  // namespace tpu::device

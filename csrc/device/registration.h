@@ -8,6 +8,8 @@ class Library;
 namespace tpu::device {
 
 void register_backend();
+// Each layout costs a pass over every operator, so this waits until the device is first named.
+void refuse_other_layouts();
 
 void register_guard();
 void register_allocators();

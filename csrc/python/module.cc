@@ -98,6 +98,7 @@ PYBIND11_MODULE(TPU_MODULE, module) {
   bind_planner(module);
   module.def("cache_bytes", unlocked(runtime::settings::cache_bytes));
   module.def("register_backend", register_backend);
+  module.def("refuse_other_layouts", device::refuse_other_layouts);
   module.def("shut_down", unlocked(shut_down));
   module.def("cache_directory", [] {
     return without_lock([] { return runtime::settings::cache_directory().value_or("").string(); });

@@ -3,6 +3,7 @@ from typing import Any
 
 import torch
 
+def refuse_other_layouts() -> None: ...
 def register_backend(
     plugins: dict[str, str], flash_command: list[str], flash_files: list[str], /
 ) -> None: ...

@@ -126,6 +126,7 @@ def _lazy_init() -> None:
     if _prepared:
         return
     _prepared = True
+    _C.refuse_other_layouts()
     register_optimizer_step_post_hook(_cut_after_step)
     known = _C.setting_names()
     for name in os.environ:
