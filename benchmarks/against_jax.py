@@ -2,14 +2,13 @@
 
 import argparse
 import importlib.util
-import os
-import pathlib
+import math
 import re
-import sys
-import tempfile
 from collections.abc import Callable
 from typing import Any
 
+import jax
+import jax.extend.backend
 import jax_models
 import torch
 import transformers as hf
@@ -65,18 +64,35 @@ def peak(figures: dict[str, float]) -> float:
     return planning.held(figures) + figures["temporaries"]
 
 
-def compare(make: Callable[[], Case]) -> None:
-    text, step, arguments, prepare = make()
-    theirs = _C.compile_stablehlo(text, TARGET.name)
+def compile_for_tpu(text: str) -> planning.Figures:
+    return _C.compile_stablehlo(text, TARGET.name)
+
+
+def compile_for_cpu(text: str) -> planning.Figures:
+    """Shows work and memory that only one side asks for, but not how a TPU would fuse it."""
+    backend = jax.extend.backend.get_backend("cpu")
+    options = jax.extend.backend.get_compile_options(num_replicas=1, num_partitions=1)
+    program = backend.compile_and_load(text, backend.devices()[:1], options)
+    cost, memory = program.cost_analysis(), program.get_compiled_memory_stats()
+    return {
+        "all_flops": cost.get("flops", 0),
+        "accessed": cost.get("bytes accessed", 0),
+        "arguments": memory.argument_size_in_bytes,
+        "results": memory.output_size_in_bytes,
+        "aliased": memory.alias_size_in_bytes,
+        "temporaries": memory.temp_size_in_bytes,
+    }
+
+
+def compare(make: Callable[[], Case], compile_text: Callable[[str], planning.Figures]) -> None:
+    their_text, step, arguments, prepare = make()
     job = planning.Job(step, arguments, prepare, ranks=lambda _: 1, progress=False)
-    with planning.rehearsing(TARGET, job), tempfile.TemporaryDirectory() as folder:
+    with planning.rehearsing(TARGET, job):
         runs = planning.rehearse(job).runs
-        os.environ["TORCH_TPU_DUMP_DIR"] = folder
-        programs = [_C.compile_rehearsed(program, TARGET.name) for program, _ in runs]
-        del os.environ["TORCH_TPU_DUMP_DIR"]
+        texts = [_C.rehearsed_stablehlo(program) for program, _ in runs]
         # What a program does not take as an argument is still on the device.
         idle = [resident - _C.describe_rehearsed(i)[0]["arguments"] for i, resident in runs]
-        texts = "".join(file.read_text() for file in pathlib.Path(folder).glob("*.mlir"))
+    theirs, *programs = map(compile_text, [their_text, *texts])
     cells = [
         (sum(each["all_flops"] for each in programs) / 1e9, theirs["all_flops"] / 1e9),
         (sum(each["accessed"] for each in programs) / 1e6, theirs["accessed"] / 1e6),
@@ -85,21 +101,23 @@ def compare(make: Callable[[], Case]) -> None:
             peak(theirs) / 1e6,
         ),
     ]
-    wide = sorted(set(re.findall(r'[if]64> loc\("([^"]*)"', texts)))
+    wide = set(re.findall(r"-> tensor<([\dx]*)([if]64)>", "".join(texts)))
+    largest = max(wide, key=lambda each: math.prod(map(int, each[0].split("x")[:-1])), default=())
     row = [f"{a:.4g} / {b:.4g} = {a / b:.2f}" for a, b in cells]
-    print(f"| {make.__name__} | {' | '.join(row)} | {', '.join(wide)} |", flush=True)
+    print(f"| {make.__name__} | {len(texts)} | {' | '.join(row)} | {''.join(largest)} |")
 
 
 def main() -> None:
     argparse.ArgumentParser(description=__doc__).parse_args()
-    if not importlib.util.find_spec("libtpu"):
-        print("Leaving out the comparison with JAX, which needs libtpu", file=sys.stderr)
-        return
+    jax.config.update("jax_platforms", "cpu")
+    compile_text = compile_for_tpu if importlib.util.find_spec("libtpu") else compile_for_cpu
+    if compile_text is compile_for_cpu:
+        print("libtpu is not installed, so XLA's CPU compiler takes the programs for a TPU")
     # The compiler's counts leave out Pallas kernels.
     _C.set_flash_mode(0)
-    print("| Ours / JAX | GFLOP | MB accessed | Peak MB | Ops with 64-bit results |")
+    print("| Ours / JAX | Programs | GFLOP | MB accessed | Peak MB | Largest 64-bit array |")
     for case in (llama, gpt, resnet):
-        compare(case)
+        compare(case, compile_text)
 
 
 if __name__ == "__main__":

@@ -84,6 +84,11 @@ Figures compile(int64_t index, const std::string& slice) {
       compiler_for(slice).compile(program.graph, program.donations, program.ranks, program.flags));
 }
 
+std::string text_of(int64_t index) {
+  const Rehearsal::Program program = program_at(index);
+  return runtime::Verifier::stablehlo(program.graph, program.donations);
+}
+
 Figures compile_text(const std::string& stablehlo, const std::string& slice) {
   return to_figures(compiler_for(slice).compile(stablehlo));
 }
@@ -98,6 +103,7 @@ void bind_planner(py::module_& module) {
   module.def("take_rehearsal_log", unlocked(take_log));
   module.def("describe_rehearsed", unlocked(describe));
   module.def("compile_rehearsed", unlocked(compile));
+  module.def("rehearsed_stablehlo", unlocked(text_of));
   module.def("compile_stablehlo", unlocked(compile_text));
   module.def("slices", runtime::Verifier::slices);
 }

@@ -93,6 +93,10 @@ void Verifier::validate(const std::string& chip) {
 
 int64_t Verifier::take_most_temporary_bytes() { return std::exchange(most_temporary_bytes, 0); }
 
+std::string Verifier::stablehlo(const ir::Graph& graph, const std::vector<int64_t>& donations) {
+  return kTpu.to_stablehlo(graph, donations);
+}
+
 Verifier::Verifier(std::string chip)
     : chip_(std::move(chip)), topology_(describe(find_slice(chip_))) {}
 
@@ -115,7 +119,7 @@ void Verifier::verify(const ir::Graph& graph, const std::vector<int64_t>& donati
 pjrt::Statistics Verifier::compile(const ir::Graph& graph, const std::vector<int64_t>& donations,
                                    const std::vector<int64_t>& ranks,
                                    const pjrt::Options& extra_flags) const {
-  return compile(kTpu.to_stablehlo(graph, donations), ranks, extra_flags);
+  return compile(stablehlo(graph, donations), ranks, extra_flags);
 }
 
 pjrt::Statistics Verifier::compile(std::string stablehlo, const std::vector<int64_t>& ranks,

@@ -20,6 +20,9 @@ class Verifier {
   // The scratch memory of the hungriest program since the last call. Needs the launch lock.
   static int64_t take_most_temporary_bytes();
 
+  // The text that the TPU compiler is given. Needs no libtpu.
+  static std::string stablehlo(const ir::Graph& graph, const std::vector<int64_t>& donations);
+
   const std::string& chip() const { return chip_; }
   // Throws if the compiler refuses the program. The replica of each of `ranks` gets that device.
   void verify(const ir::Graph& graph, const std::vector<int64_t>& donations,
