@@ -51,7 +51,8 @@ def report_import() -> None:
         ours.load()()
         print(time.perf_counter() - start)
     """
-    settings = os.environ | {"TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}
+    # An installed package has its bytecode, so the first run must be allowed to write it.
+    settings = os.environ | {"TORCH_DEVICE_BACKEND_AUTOLOAD": "0", "PYTHONDONTWRITEBYTECODE": ""}
     runs = [subprocess.check_output([sys.executable, "-c", script], env=settings) for _ in range(7)]
     print(f"import torch: {statistics.median(map(float, runs)) * 1e3:.0f} ms more")
 
