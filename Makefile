@@ -10,7 +10,7 @@ CXX_FILES := $(shell find csrc tests -name '*.cc' -o -name '*.h')
 LIBTPU := $(shell grep -o 'libtpu==[0-9.]*' pyproject.toml)
 PYTEST := $(BIN)/python -m pytest -q -n $(JOBS) --dist loadfile
 
-.PHONY: setup demo test test-slow conformance compat fuzz sanitize lint format bench wheel \
+.PHONY: setup demo test test-slow conformance compat fuzz replay sanitize lint format bench wheel \
   test-packages clean
 
 setup: build/installed .venv/libtpu
@@ -60,6 +60,9 @@ compat: setup
 
 fuzz: setup
 	PYTHONPATH=tests TORCH_TPU_FALLBACK=error $(BIN)/python -m fuzz --jobs $(JOBS)
+
+replay: setup
+	PYTHONPATH=tests $(BIN)/python -m replay --jobs $(JOBS) --only "$$ONLY" -- "$$BASE"
 
 sanitize: setup
 	$(BIN)/python tools/sanitize.py --jobs $(JOBS) build
