@@ -37,7 +37,8 @@ find_python_package(JAXLIB jaxlib)
 find_python_package(CPU_PLUGIN xla_plugins.xla_cpu_pjrt)
 
 # The core knows nothing of torch.
-file(GLOB CORE_SOURCES CONFIGURE_DEPENDS csrc/pjrt/*.cc csrc/ir/*.cc csrc/target/*.cc csrc/runtime/*.cc)
+file(GLOB_RECURSE CORE_SOURCES CONFIGURE_DEPENDS RELATIVE "${PROJECT_SOURCE_DIR}" csrc/*.cc)
+list(FILTER CORE_SOURCES EXCLUDE REGEX "^csrc/(torch|platform/cpu/kernels)/")
 add_library(torch_tpu_core SHARED ${CORE_SOURCES})
 target_include_directories(torch_tpu_core PUBLIC csrc)
 target_include_directories(torch_tpu_core SYSTEM PUBLIC "${CPU_PLUGIN}/include")
@@ -57,15 +58,14 @@ function(add_kernels name sources)
 endfunction()
 
 # Of an inline function, the linker keeps the first copy. So the newest instruction set comes last.
-add_kernels(cpu_kernels csrc/cpu_kernels/*.cc)
-add_kernels(portable csrc/cpu_kernels/vector/*.cc)
+add_kernels(cpu_kernels csrc/platform/cpu/kernels/*.cc)
+add_kernels(portable csrc/platform/cpu/kernels/vector/*.cc)
 if(CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
-  add_kernels(avx2 csrc/cpu_kernels/vector/*.cc -mavx2 -mfma)
-  add_kernels(avx512 csrc/cpu_kernels/vector/*.cc -mfma -mavx512bw -mavx512vl -mavx512dq)
+  add_kernels(avx2 csrc/platform/cpu/kernels/vector/*.cc -mavx2 -mfma)
+  add_kernels(avx512 csrc/platform/cpu/kernels/vector/*.cc -mfma -mavx512bw -mavx512vl -mavx512dq)
 endif()
 
-file(GLOB LAYER_SOURCES CONFIGURE_DEPENDS csrc/device/*.cc csrc/ops/*.cc csrc/distributed/*.cc
-  csrc/python/*.cc)
+file(GLOB_RECURSE LAYER_SOURCES CONFIGURE_DEPENDS csrc/torch/*.cc)
 
 # Torch's C++ interface changes with each release, so each gets a module that bears its version.
 function(add_layer torch)

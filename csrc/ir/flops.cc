@@ -3,7 +3,7 @@
 #include <bit>
 #include <utility>
 
-#include "ir/builder.h"
+#include "ir/build/builder.h"
 
 namespace tpu::ir {
 namespace {

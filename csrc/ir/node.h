@@ -98,7 +98,7 @@ struct Node {
   mutable int32_t trace_position = 0;
 };
 
-// Builds a node without checking it. Lowerings use ir/builder.h instead.
+// Builds a node without checking it. Lowerings use ir/build/builder.h instead.
 Value make(Op op, DType dtype, Dims shape, Values operands = {}, Dims attributes = {},
            std::unique_ptr<Resource> resource = nullptr);
 

@@ -62,7 +62,7 @@ namespace tpu::ir {
   X(Select, "stablehlo.select", kAnyKind)                     \
   X(Threefry, "", kUnsigned)
 
-// The operands and attributes of these are described by their builders, most in ir/builder.h.
+// The operands and attributes of these are described by their builders, most in ir/build/builder.h.
 #define TPU_FOR_EACH_OTHER_OP(X)                               \
   X(Data, "", kAnyKind)                                        \
   X(Parameter, "", kAnyKind)                                   \

@@ -5,11 +5,11 @@
 #include <cstdio>
 #include <mutex>
 
+#include "host/machine.h"
+#include "host/settings.h"
 #include "pjrt/compile_options.h"
-#include "runtime/block_cache.h"
-#include "runtime/host.h"
-#include "runtime/settings.h"
-#include "runtime/verify.h"
+#include "platform/cpu/block_cache.h"
+#include "platform/tpu/verify.h"
 #include "support/error.h"
 
 namespace tpu::runtime {

@@ -4,9 +4,9 @@
 #include <map>
 
 #include "pjrt/client.h"
-#include "runtime/placement.h"
+#include "platform/target.h"
+#include "platform/tpu/placement.h"
 #include "support/hash.h"
-#include "target/target.h"
 
 namespace tpu::runtime {
 

@@ -2,15 +2,15 @@
 
 #include <unordered_set>
 
+#include "collectives/lockstep.h"
+#include "diagnostics/metrics.h"
+#include "platform/tpu/verify.h"
 #include "runtime/backend.h"
-#include "runtime/capture.h"
 #include "runtime/data.h"
 #include "runtime/execute.h"
-#include "runtime/lockstep.h"
-#include "runtime/metrics.h"
-#include "runtime/rehearsal.h"
+#include "runtime/executors/capture.h"
+#include "runtime/executors/rehearsal.h"
 #include "runtime/slot.h"
-#include "runtime/verify.h"
 
 namespace tpu::runtime {
 namespace {

@@ -2,10 +2,10 @@
 //
 // XLA merges and reorders the collectives of one program, so ranks whose programs differ could
 // deadlock. Each collective is therefore a program of its own, unless the user has promised that
-// all ranks run the same code; see runtime/lockstep.h.
+// all ranks run the same code; see collectives/lockstep.h.
 #pragma once
 
-#include "runtime/group.h"
+#include "collectives/group.h"
 
 namespace tpu::runtime {
 

@@ -2,8 +2,8 @@
 
 #include <span>
 
+#include "diagnostics/timeline.h"
 #include "runtime/backend.h"
-#include "runtime/timeline.h"
 
 namespace tpu::runtime {
 namespace {

@@ -1,11 +1,11 @@
 #include "runtime/data.h"
 
+#include "diagnostics/metrics.h"
+#include "diagnostics/timeline.h"
+#include "host/interrupt.h"
 #include "runtime/backend.h"
-#include "runtime/capture.h"
-#include "runtime/interrupt.h"
-#include "runtime/metrics.h"
-#include "runtime/rehearsal.h"
-#include "runtime/timeline.h"
+#include "runtime/executors/capture.h"
+#include "runtime/executors/rehearsal.h"
 
 namespace tpu::runtime {
 namespace {

@@ -3,17 +3,17 @@
 #include <list>
 #include <unordered_set>
 
-#include "ir/close.h"
+#include "diagnostics/metrics.h"
+#include "diagnostics/timeline.h"
+#include "host/interrupt.h"
 #include "runtime/backend.h"
-#include "runtime/capture.h"
 #include "runtime/cut_policy.h"
 #include "runtime/data.h"
-#include "runtime/interrupt.h"
+#include "runtime/executors/capture.h"
+#include "runtime/executors/rehearsal.h"
 #include "runtime/invocation.h"
-#include "runtime/metrics.h"
-#include "runtime/rehearsal.h"
 #include "runtime/slot.h"
-#include "runtime/timeline.h"
+#include "shapes/close.h"
 
 namespace tpu::runtime {
 namespace {

@@ -3,8 +3,8 @@
 
 #include <cstdint>
 
+#include "host/settings.h"
 #include "ir/node.h"
-#include "runtime/settings.h"
 
 namespace tpu::runtime {
 

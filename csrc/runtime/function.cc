@@ -2,12 +2,12 @@
 
 #include <unordered_map>
 
-#include "ir/close.h"
+#include "diagnostics/metrics.h"
+#include "host/interrupt.h"
 #include "runtime/data.h"
-#include "runtime/interrupt.h"
+#include "runtime/executors/rehearsal.h"
 #include "runtime/invocation.h"
-#include "runtime/metrics.h"
-#include "runtime/rehearsal.h"
+#include "shapes/close.h"
 #include "support/error.h"
 
 namespace tpu::runtime {

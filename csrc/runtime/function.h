@@ -2,10 +2,10 @@
 
 #include <optional>
 
-#include "ir/trace.h"
 #include "pjrt/plugin.h"
-#include "runtime/capture.h"
+#include "runtime/executors/capture.h"
 #include "runtime/slot.h"
+#include "shapes/trace.h"
 
 namespace tpu::runtime {
 

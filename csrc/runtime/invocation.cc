@@ -1,11 +1,11 @@
 #include "runtime/invocation.h"
 
+#include "collectives/lockstep.h"
+#include "diagnostics/metrics.h"
+#include "host/machine.h"
+#include "platform/cpu/block_cache.h"
 #include "runtime/backend.h"
-#include "runtime/block_cache.h"
 #include "runtime/data.h"
-#include "runtime/host.h"
-#include "runtime/lockstep.h"
-#include "runtime/metrics.h"
 
 namespace tpu::runtime {
 

@@ -1,8 +1,8 @@
 #pragma once
 
-#include "runtime/chooser.h"
+#include "host/interrupt.h"
+#include "programs/chooser.h"
 #include "runtime/data.h"
-#include "runtime/interrupt.h"
 
 namespace tpu::runtime {
 

@@ -1,7 +1,7 @@
 #include "runtime/launch.h"
 
+#include "host/interrupt.h"
 #include "runtime/backend.h"
-#include "runtime/interrupt.h"
 
 namespace tpu::runtime {
 namespace {

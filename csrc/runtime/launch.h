@@ -4,8 +4,8 @@
 #include <deque>
 #include <mutex>
 
-#include "ir/builder.h"
-#include "runtime/program_cache.h"
+#include "ir/build/builder.h"
+#include "programs/program_cache.h"
 
 namespace tpu::runtime {
 

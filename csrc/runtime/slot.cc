@@ -1,8 +1,8 @@
 #include "runtime/slot.h"
 
 #include "runtime/backend.h"
-#include "runtime/capture.h"
-#include "runtime/rehearsal.h"
+#include "runtime/executors/capture.h"
+#include "runtime/executors/rehearsal.h"
 
 namespace tpu::runtime {
 namespace {

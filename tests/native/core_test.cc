@@ -10,10 +10,10 @@
 #include <random>
 #include <thread>
 
-#include "ir/math.h"
+#include "host/disk_cache.h"
+#include "ir/build/math.h"
 #include "runtime/backend.h"
 #include "runtime/data.h"
-#include "runtime/disk_cache.h"
 #include "runtime/execute.h"
 #include "runtime/slot.h"
 

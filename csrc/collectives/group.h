@@ -1,0 +1,51 @@
+// Ranks that exchange values. csrc/distributed implements the talk between their hosts.
+#pragma once
+
+#include <map>
+#include <mutex>
+#include <span>
+
+#include "ir/build/collective.h"
+#include "shapes/trace.h"
+
+namespace tpu::runtime {
+
+class Group {
+ public:
+  // `ranks` gives each member's rank in the job. `id` is the same on all members, and not 0.
+  Group(int64_t id, int rank, ir::Numbers ranks) : id_(id), rank_(rank), ranks_(std::move(ranks)) {}
+  virtual ~Group() = default;
+
+  // Programs name their groups by id. The world is the group of all ranks.
+  static void add(const std::shared_ptr<Group>& group, bool is_world);
+  // Both throw if it has been destroyed.
+  static std::shared_ptr<Group> find(int64_t id);
+  static std::shared_ptr<Group> world();
+
+  int64_t id() const { return id_; }
+  int rank() const { return rank_; }
+  int64_t size() const { return std::ssize(ranks_); }
+  const ir::Numbers& ranks() const { return ranks_; }
+
+  // Whether the members are threads of this process.
+  virtual bool is_local() const = 0;
+  // Waits until that member has started its runtime.
+  virtual int64_t device_id(int rank) = 0;
+  // What each member gave. All give equally many numbers.
+  virtual std::vector<ir::Numbers> share(const ir::Numbers& numbers) = 0;
+  // Does a collective in host memory.
+  virtual void carry(const ir::Collective& collective, ir::DType dtype,
+                     std::span<const std::byte> operand, std::span<std::byte> result) = 0;
+
+  // Counts the launches on some devices, which each of their ranks counts alike.
+  int next_launch_id(const ir::Numbers& devices);
+
+ private:
+  int64_t id_;
+  int rank_;
+  ir::Numbers ranks_;
+  std::mutex mutex_;
+  std::map<ir::Numbers, uint64_t> launches_;
+};
+
+}  // namespace tpu::runtime

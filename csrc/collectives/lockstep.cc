@@ -1,0 +1,170 @@
+#include "collectives/lockstep.h"
+
+#include <set>
+
+#include "diagnostics/metrics.h"
+#include "pjrt/compile_options.h"
+#include "runtime/backend.h"
+#include "runtime/collective.h"
+#include "shapes/close.h"
+
+namespace tpu::runtime {
+namespace {
+
+using ir::Collective;
+using ir::Node;
+using ir::Numbers;
+
+std::mutex latest_mutex;
+std::weak_ptr<Launch> latest_launch;
+
+// What a rank is about to do: a collective's kind, combiner, dtype and count of elements; or
+// kProgram, the count of its collectives, and the hashes of its outline and of its details.
+constexpr int64_t kProgram = -1, kCounts = -2;
+
+std::string describe(const Numbers& intent) {
+  if (intent[0] == kProgram) return str("a program with ", intent[1], " fused collective(s)");
+  if (intent[0] == kCounts) return "an all-to-all of uneven parts";
+  constexpr std::array kNames = {"an all-reduce", "an all-gather", "a reduce-scatter",
+                                 "an all-to-all"};
+  const Collective collective{static_cast<Collective::Kind>(intent[0]),
+                              static_cast<ir::Op>(intent[1])};
+  return str(kNames.at(intent[0]),
+             collective.reduces() ? str(" (", info(collective.combiner).name, ')') : "", " of ",
+             intent[3], " elements of ", info(static_cast<ir::DType>(intent[2])).name);
+}
+
+std::vector<Numbers> require_same(Group& group, const Numbers& intent) {
+  wait_for_lockstep_launch();
+  std::vector<Numbers> all = group.share(intent);
+  const int64_t compared = all[0][0] == kProgram ? 3 : 4;
+  for (int64_t rank = 1; rank < group.size(); ++rank) {
+    if (std::equal(all[0].begin(), all[0].begin() + compared, all[rank].begin())) continue;
+    const std::string first = describe(all[0]), other = describe(all[rank]);
+    fail("the ranks disagree: rank ", group.ranks()[0], " is at ", first, ", and rank ",
+         group.ranks()[rank], " at ", first == other ? "a different one" : other,
+         all[0][0] == kProgram || all[rank][0] == kProgram
+             ? ". Under spmd_safe all ranks must run the same ops on the same sizes, and read and "
+               "keep the same tensors"
+             : "");
+  }
+  return all;
+}
+
+// In the order of their first use, which is how ranks with other groups refer to them.
+Numbers groups_of(const ir::Trace& trace) {
+  Numbers groups;
+  for (const Node* node : trace.collectives()) {
+    const int64_t group = Collective::of(*node).group;
+    if (std::ranges::count(groups, group) == 0) groups.push_back(group);
+  }
+  return groups;
+}
+
+// All that must be equal: everything but offsets, donation and the ids of groups.
+Hash outline(const ir::Trace& trace, const Numbers& groups) {
+  Hash hash;
+  for (const Node* node : trace.nodes()) {
+    hash.add_all(node->shape).add(trace.output_index(node));
+    if (node->op != ir::Op::Collective) {
+      ir::Trace::hash_structure(*node, hash);
+      continue;
+    }
+    const Collective collective = Collective::of(*node);
+    hash.add(static_cast<uint64_t>(collective.kind))
+        .add(static_cast<uint64_t>(collective.combiner))
+        .add(collective.size)
+        .add(std::ranges::find(groups, collective.group) - groups.begin())
+        .add(ir::Trace::position(node->operands[0].node()));
+  }
+  return hash;
+}
+
+// The groups that the ranks use in place of `group`, one after another.
+ir::Dims partition(Group& world, const Group& group) {
+  const std::vector<Numbers> all = world.share(group.ranks());
+  ir::Dims replicas;
+  for (const Numbers& ranks : std::set(all.begin(), all.end()))
+    replicas.append({ranks.begin(), ranks.end()});
+  TPU_REQUIRE(replicas.size() == world.size(),
+              "under spmd_safe, the groups that the ranks use for a collective "
+              "must divide the ranks among them, but they are ",
+              all);
+  return replicas;
+}
+
+}  // namespace
+
+Choice choose_in_lockstep(const ir::Trace& trace, const pjrt::Options& flags) {
+  const std::shared_ptr<Group> world = Group::world();
+  const Numbers groups = groups_of(trace);
+  std::vector<bool> donatable = trace.donatable();
+  Hash shared = outline(trace, groups).add(pjrt::compile_options(flags));
+  const Hash details = Hash().add_all(trace.numbers()).add_all(donatable);
+  const std::vector<Numbers> intents = require_same(
+      *world, {kProgram, std::ssize(trace.collectives()), static_cast<int64_t>(shared.word()),
+               static_cast<int64_t>(details.word())});
+
+  ir::Padding padding{.pattern = trace.numbers()};
+  if (std::ranges::count(intents, intents[0]) != world->size()) {
+    const std::vector<Numbers> numbers = world->share(trace.numbers());
+    padding.pattern = numbers[0];
+    for (const Numbers& other : numbers) padding.pattern = ir::generalise(padding.pattern, other);
+    for (const Numbers& other : world->share({donatable.begin(), donatable.end()})) {
+      for (size_t i = 0; i < other.size(); ++i) donatable[i] = donatable[i] && other[i] != 0;
+    }
+  }
+  Choice choice{.symbol_values = ir::match(padding.pattern, trace.numbers()).value_or(Numbers())};
+  padding.capacities.resize(choice.symbol_values.size());
+
+  std::map<int64_t, ir::Dims> replicas;
+  for (const int64_t id : groups) {
+    const std::shared_ptr<Group> group = Group::find(id);
+    replicas[id] = partition(*world, *group);
+    shared.add_all(replicas[id]);
+    // Where the hosts carry collectives, the program names the group.
+    if (!has_interconnect(*world)) shared.add(id);
+  }
+  Numbers devices;
+  for (int rank = 0; has_interconnect(*world) && rank < world->size(); ++rank)
+    devices.push_back(world->device_id(rank));
+
+  const auto graph = [&] {
+    return ir::with_replicas(ir::close(trace, &padding),
+                             [&](int64_t id) { return replicas.at(id); });
+  };
+  const Hash key = shared.add(padding.hash()).add_all(donatable).add_all(devices);
+  choice.program =
+      ProgramCache::get().find_or_compile({key, graph, donatable, flags, world->ranks(), devices},
+                                          str("a program with ", trace.collectives().size(),
+                                              " fused collective(s), whose sizes are exact"));
+  choice.launch_id = world->next_launch_id(devices);
+  metrics().collectives += std::ssize(trace.collectives());
+  return choice;
+}
+
+void note_lockstep_launch(const LaunchPtr& launch) {
+  if (Backend::get().target().platform == target::Platform::Tpu) return;
+  const std::scoped_lock lock(latest_mutex);
+  latest_launch = launch;
+}
+
+void wait_for_lockstep_launch() {
+  std::unique_lock lock(latest_mutex);
+  const LaunchPtr launch = latest_launch.lock();
+  lock.unlock();
+  if (launch) launch->settle();
+}
+
+std::vector<Numbers> share_counts(Group& group, const Numbers& counts) {
+  require_same(group, {kCounts, 0, 0, 0});
+  return group.share(counts);
+}
+
+void require_same_collective(Group& group, const Collective& collective, const ir::Value& x) {
+  require_same(group,
+               {static_cast<int64_t>(collective.kind), static_cast<int64_t>(collective.combiner),
+                static_cast<int64_t>(x.dtype()), x.numel()});
+}
+
+}  // namespace tpu::runtime

@@ -1,0 +1,64 @@
+#include "host/machine.h"
+
+#include <dlfcn.h>
+#include <malloc.h>
+
+#include <fstream>
+
+#include "support/error.h"
+
+namespace tpu::runtime {
+std::string cpu_description() {
+  std::ifstream info("/proc/cpuinfo");
+  std::string description;
+  for (std::string line; std::getline(info, line) && !line.empty();) {
+    for (const char* field :
+         {"vendor_id", "cpu family", "model", "flags", "Features", "CPU part"}) {
+      if (line.starts_with(field)) description += line;
+    }
+  }
+  return description;
+}
+
+Hash library_fingerprint(const std::filesystem::path& path) {
+  // A plugin has hundreds of megabytes. Its two ends hold its build id and its tables.
+  constexpr int64_t kSample = 2 << 20;
+  std::ifstream file(path, std::ios::binary | std::ios::ate);
+  TPU_REQUIRE(file.is_open(), "cannot read ", path.string());
+  const int64_t size = file.tellg();
+  Hash hash = Hash().add(size);
+  std::string sample(std::min(size, kSample), '\0');
+  for (const int64_t start : {int64_t{0}, size - std::ssize(sample)}) {
+    file.seekg(start).read(sample.data(), std::ssize(sample));
+    hash.add(sample);
+  }
+  return hash;
+}
+
+Hash own_fingerprint() {
+  Dl_info library{};
+  TPU_REQUIRE(dladdr(reinterpret_cast<void*>(&own_fingerprint), &library) != 0,
+              "cannot find the file of torch_tpu's core library");
+  return library_fingerprint(library.dli_fname);
+}
+
+HostMemory host_memory() {
+  HostMemory memory{};
+  std::ifstream info("/proc/meminfo");
+  std::string rest;
+  int64_t kilobytes = 0;
+  for (std::string field; info >> field >> kilobytes; std::getline(info, rest)) {
+    if (field == "MemAvailable:") memory.available = kilobytes * 1024;
+    if (field == "SwapFree:") memory.free_swap = kilobytes * 1024;
+    if (field == "MemTotal:") memory.total = kilobytes * 1024;
+  }
+  return memory;
+}
+
+void release_free_heap() {
+#ifdef __GLIBC__
+  malloc_trim(0);
+#endif
+}
+
+}  // namespace tpu::runtime

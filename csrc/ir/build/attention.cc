@@ -1,0 +1,84 @@
+#include "ir/build/builder.h"
+#include "support/error.h"
+
+namespace tpu::ir {
+namespace {
+
+enum Attribute : uint8_t {
+  kResult,
+  kBehind,
+  kAhead,
+  kPrecision,
+  kHasBias,
+  kHasKeyCount,
+  kHasSegments
+};
+
+}  // namespace
+
+Value Attention::build(Result result) const {
+  require_kind(query.dtype(), info(Op::Attention).accepts);
+  TPU_REQUIRE(key.dtype() == query.dtype() && value.dtype() == query.dtype(),
+              "expected query, key and value of the same dtype, but got ", info(query.dtype()).name,
+              ", ", info(key.dtype()).name, " and ", info(value.dtype()).name);
+  TPU_REQUIRE(query.rank() == 4 && key.rank() == 4 && value.rank() == 4 &&
+                  key.shape().slice(0, 3) == value.shape().slice(0, 3) &&
+                  query.size(0) == key.size(0) && query.size(3) == key.size(3) && key.size(1) > 0 &&
+                  query.size(1) % key.size(1) == 0,
+              "attention cannot combine query ", query.shape(), ", key ", key.shape(),
+              " and value ", value.shape());
+  Values operands{query, key, value, scale};
+  if (bias) {
+    const Dims scores{query.size(0), query.size(1), query.size(2), key.size(2)};
+    TPU_REQUIRE(bias.rank() == 4 && broadcast_shapes(bias.shape(), scores) == scores,
+                "an attention mask of ", bias.shape(), " does not broadcast to ", scores);
+    operands.push_back(bias);
+  }
+  if (key_count) operands.push_back(key_count);
+  if (query_segments) {
+    TPU_REQUIRE((query_segments.shape() == Dims{query.size(0), query.size(2)} &&
+                 key_segments.shape() == Dims{key.size(0), key.size(2)}),
+                "expected a segment for each query of ", query.shape(), " and each key of ",
+                key.shape(), ", but got ", query_segments.shape(), " and ", key_segments.shape());
+    operands.append({query_segments, key_segments});
+  }
+  Dims shape = query.shape().slice(0, 3);
+  if (result == Result::Output) shape.push_back(value.size(3));
+  if (result >= Result::QueryGrad) {
+    shape = operands[static_cast<int>(result) - static_cast<int>(Result::QueryGrad)].shape();
+    operands.append({output, log_sum_exp, output_grad});
+  }
+  const DType dtype = result == Result::LogSumExp ? wide(query.dtype()) : query.dtype();
+  return make(Op::Attention, dtype, std::move(shape), std::move(operands),
+              {static_cast<int64_t>(result), behind, ahead, static_cast<int64_t>(precision),
+               bias ? 1 : 0, key_count ? 1 : 0, query_segments ? 1 : 0});
+}
+
+Attention::Result Attention::result_of(const Node& node) {
+  return static_cast<Result>(node.attributes[kResult]);
+}
+
+Attention Attention::of(const Node& node, const Values& operands) {
+  Attention attention{.query = operands[0],
+                      .key = operands[1],
+                      .value = operands[2],
+                      .scale = operands[3],
+                      .behind = node.attributes[kBehind],
+                      .ahead = node.attributes[kAhead],
+                      .precision = static_cast<Precision>(node.attributes[kPrecision])};
+  int64_t next = 4;
+  if (node.attributes[kHasBias] != 0) attention.bias = operands[next++];
+  if (node.attributes[kHasKeyCount] != 0) attention.key_count = operands[next++];
+  if (node.attributes[kHasSegments] != 0) {
+    attention.query_segments = operands[next++];
+    attention.key_segments = operands[next++];
+  }
+  if (next < operands.size()) {
+    attention.output = operands[next];
+    attention.log_sum_exp = operands[next + 1];
+    attention.output_grad = operands[next + 2];
+  }
+  return attention;
+}
+
+}  // namespace tpu::ir

@@ -1,0 +1,20 @@
+// Attention in plain StableHLO.
+#pragma once
+
+#include "ir/build/builder.h"
+#include "ir/graph.h"
+
+namespace tpu::target {
+
+// Holds all the scores at once.
+ir::Value dense_attention(const ir::Node& node, const ir::Values& operands);
+
+// Holds one tile of the scores at a time, and skips the tiles that no query sees. Gives the output
+// and the log-sum-exp, or else the three gradients.
+ir::Values tiled_attention(const ir::Attention& attention);
+
+// Replaces attention over long sequences. `compute` gives what tiled_attention does.
+ir::Graph rewrite_attention(const ir::Graph& graph,
+                            const std::function<ir::Values(const ir::Attention&)>& compute);
+
+}  // namespace tpu::target

@@ -1,0 +1,180 @@
+#include "lower/expand.h"
+
+#include <bit>
+#include <cmath>
+
+#include "ir/build/collective.h"
+#include "ir/build/math.h"
+
+namespace tpu::target {
+
+using namespace ir;
+
+// Salmon, Moraes, Dror and Shaw, "Parallel random numbers: as easy as 1, 2, 3" (2011).
+Value expand_threefry(const Values& operands) {
+  constexpr std::array kRotations = {13, 15, 26, 6, 17, 29, 16, 24};
+  constexpr uint32_t kParity = 0x1bd11bda;
+  const std::array key = {operands[0], operands[1], operands[0] ^ operands[1] ^ kParity};
+  Value x = operands[2] + key[0];
+  Value y = operands[3] + key[1];
+  for (int round = 0; round < 20; ++round) {
+    const int rotation = kRotations[round % 8];
+    x = x + y;
+    y = (y << rotation | y >> (32 - rotation)) ^ x;
+    if (round % 4 == 3) {
+      const int injection = round / 4 + 1;
+      x = x + key[injection % 3];
+      y = y + (key[(injection + 1) % 3] + injection);
+    }
+  }
+  return x ^ y;
+}
+
+Value expand_update(const Node& node, const Values& operands) {
+  const DType dtype = index_dtype(std::ranges::max(node.shape));
+  Values start;
+  for (const int64_t offset : node.attributes) start.push_back(integer_constant(offset, dtype));
+  return dynamic_update(operands[0], operands[1], start);
+}
+
+Value expand_single_scatter(const Node& node, const Values& operands) {
+  const Value& index = operands[2];
+  if (node.combiner() != Op::Select || operands.size() != 3 || index.numel() != 1) return {};
+  const int64_t axis = node.attributes[1];
+  Dims shape = node.shape;
+  shape[axis] = 1;
+  Values start(shape.size(), constant(0, index.dtype()));
+  start[axis] = reshape(index, {});
+  const Value inside =
+      (start[axis] >= 0) & (start[axis] < integer_constant(node.shape[axis], index.dtype()));
+  const Value part =
+      where(inside, reshape(operands[1], shape), dynamic_slice(operands[0], start, shape));
+  return dynamic_update(operands[0], part, start);
+}
+
+// They lie in the k blocks whose own first elements come first, so only those blocks are sorted.
+Value expand_top_k(const Node& node, const Values& operands) {
+  constexpr int64_t kLeastRatio = 64;
+  const Value& sorted = operands[0];
+  if (sorted->op != Op::Sort) return {};
+  const int64_t axis = sorted->attributes[0], size = sorted.size(axis), k = node.shape[axis];
+  if (k == 0 || size < k * kLeastRatio || node.attributes[axis] != 0 ||
+      product(node.shape) / k != sorted.numel() / size) {
+    return {};
+  }
+  const bool descending = sorted->attributes[1] != 0;
+  const int64_t rows = sorted.numel() / size,
+                length =
+                    std::llround(std::sqrt(static_cast<double>(size) / static_cast<double>(k)));
+  const int64_t count = (size + length - 1) / length;
+  const auto in_blocks = [&](const Value& x, const Value& fill) {
+    const Value flat = reshape(move_axis(x, axis, x.rank() - 1), {rows, size});
+    return reshape(extend(flat, 1, 0, count * length - size, fill), {rows, count, length});
+  };
+  const auto take = [](const Value& x, const Value& index) {
+    return gather(x, {0, 1}, {iota(index.shape(), 0, index.dtype()), index});
+  };
+  const auto leaders = [&](const Value& x) {
+    return narrow(sort(x, 1, descending).indices, 1, 0, k);
+  };
+
+  // NaN sorts above everything.
+  const DType dtype = sorted->operands[0].dtype();
+  const Value last = sorts_last(dtype, descending), keys = in_blocks(sorted->operands[0], last);
+  const Value firsts = descending ? amax(keys, {2})
+                                  : where(amin(isnan(keys), {2}), last,
+                                          amin(where(isnan(keys), highest(dtype), keys), {2}));
+  const Value blocks = sort(leaders(firsts), 1, false).values;
+  const auto chosen = [&](const Value& x) { return reshape(take(x, blocks), {rows, k * length}); };
+  const Value wanted =
+      sorted->attributes[2] == 0 ? keys : in_blocks(sorted->operands[1], constant(0, node.dtype));
+  Dims shape = remove_axes(node.shape, {axis});
+  shape.push_back(k);
+  return move_axis(reshape(take(chosen(wanted), leaders(chosen(keys))), shape), shape.size() - 1,
+                   axis);
+}
+
+Value expand_scan(Op combiner, const Value& x, int64_t axis) {
+  const int64_t size = x.size(axis);
+  if (size <= 1) return x;
+  const Value nothing = identity_of(combiner, x.dtype());
+  const Value whole = extend(x, axis, 0, size % 2, nothing);
+  Dims shape = whole.shape();
+  shape[axis] /= 2;
+  shape.insert(axis + 1, 2);
+  const Value pairs = reshape(whole, shape), first = narrow(pairs, axis + 1, 0, 1);
+  const Value sums = combine(combiner, first, narrow(pairs, axis + 1, 1, 1));
+  const Value totals = unsqueeze(
+      expand_scan(combiner, reshape(sums, remove_axes(shape, {axis + 1})), axis), axis + 1);
+  const Value between = combine(combiner, extend(totals, axis, 1, -1, nothing), first);
+  return narrow(reshape(concat({between, totals}, axis + 1), whole.shape()), axis, 0, size);
+}
+
+Value expand_matmul(const Node& node, const Values& operands) {
+  const Value a = node.attributes[0] != 0 ? swap_last_axes(operands[0]) : operands[0];
+  const Value b = node.attributes[1] != 0 ? swap_last_axes(operands[1]) : operands[1];
+  return sum(unsqueeze(a, a.rank()) * unsqueeze(b, b.rank() - 2), {a.rank() - 1});
+}
+
+// Each turn takes a tile of rows from one group, so empty groups cost nothing.
+Value expand_ragged_matmul(const Node& node, const Values& operands) {
+  const Value &a = operands[0], &b = operands[1];
+  const int64_t rows = a.size(0), groups = operands[2].size(0);
+  const auto typical = static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(rows / groups)));
+  const int64_t tile = std::min(std::clamp<int64_t>(typical, 8, 256), rows);
+  const auto precision = static_cast<Precision>(node.attributes[1]);
+  const Value zero = constant(0, DType::S32);
+  const Value ends =
+      minimum(scan(Op::Add, maximum(operands[2], 0), 0), integer_constant(rows, DType::S32));
+  const Value total = amax(ends);
+
+  const auto turn = [&](const Values& state) -> Values {
+    const Value &row = state[0], &result = state[1];
+    const Value group = sum(convert(ends <= row, DType::S32));
+    const Value stop =
+        minimum(gather(ends, {0}, {group}), row + integer_constant(tile, DType::S32));
+    const Value start = minimum(row, integer_constant(rows - tile, DType::S32));
+    const auto rows_of = [&](const Value& x) {
+      const Value part = dynamic_slice(x, {start, zero}, {tile, x.size(1)});
+      const Value at = iota(part.shape(), 0, DType::S32) + start;
+      return where((at >= row) & (at < stop), part, 0);
+    };
+    const auto add_at = [&](const Value& part, const Values& place) {
+      return dynamic_update(result, dynamic_slice(result, place, part.shape()) + part, place);
+    };
+    if (b.rank() == 2) {
+      const Value part = matmul(swap_last_axes(rows_of(a)), rows_of(b), precision);
+      return {stop, add_at(unsqueeze(part, 0), {group, zero, zero})};
+    }
+    const Value matrix = reshape(dynamic_slice(b, {group, zero, zero}, {1, b.size(1), b.size(2)}),
+                                 {b.size(1), b.size(2)});
+    const Value part =
+        matmul(rows_of(a), node.attributes[0] != 0 ? swap_last_axes(matrix) : matrix, precision);
+    const Value at = iota(part.shape(), 0, DType::S32) + start;
+    return {stop, add_at(where((at >= row) & (at < stop), part, 0), {start, zero})};
+  };
+  const Values last = while_loop(
+      {zero, zeros(node.shape, wide(node.dtype))},
+      [&](const Values& state) { return state[0] < total; }, turn);
+  return convert(last[1], node.dtype);
+}
+
+Value expand_reduction_across_ranks(const Node& node, const Values& operands) {
+  Collective collective = Collective::of(node);
+  const bool is_plain = collective.combiner == Op::Add || collective.combiner == Op::Max ||
+                        collective.combiner == Op::Min;
+  if (!collective.reduces() || (is_plain && width(node.dtype) <= 4)) return {};
+  collective.kind = collective.kind == Collective::Kind::AllReduce ? Collective::Kind::AllGather
+                                                                   : Collective::Kind::AllToAll;
+  Dims shape = node.shape;
+  shape.insert(0, collective.size);
+  const Value parts = reshape(collective.build(operands[0]), shape);
+  if (collective.combiner != Op::And && collective.combiner != Op::Or)
+    return reduce(collective.combiner, parts, {0});
+  Value result = narrow(parts, 0, 0, 1);
+  for (int64_t rank = 1; rank < collective.size; ++rank)
+    result = binary(collective.combiner, result, narrow(parts, 0, rank, 1));
+  return reshape(result, node.shape);
+}
+
+}  // namespace tpu::target

@@ -1,0 +1,229 @@
+#include "lower/stablehlo/printer.h"
+
+#include <bit>
+#include <unordered_map>
+
+#include "ir/build/collective.h"
+#include "ir/build/math.h"
+#include "lower/stablehlo/attributes.h"
+#include "support/error.h"
+
+namespace tpu::target {
+namespace {
+
+using namespace ir;
+
+std::string type_of(const Value& value) { return tensor_type(value.dtype(), value.shape()); }
+
+// StableHLO takes the indices as one value, stacked along a last axis.
+Value stack(const Values& indices) {
+  DType dtype = DType::S32;
+  for (const Value& index : indices) dtype = width(index.dtype()) == 8 ? DType::S64 : dtype;
+  Values columns;
+  for (const Value& index : indices)
+    columns.push_back(unsqueeze(convert(index, dtype), index.rank()));
+  return concat(columns, indices[0].rank());
+}
+
+// Gives each node exactly the operands of its StableHLO op.
+Value with_explicit_operands(const Node& node, Values operands) {
+  if (is_elementwise(node.op)) {
+    for (Value& operand : operands) operand = broadcast_to(operand, node.shape);
+  } else if (node.op == Op::Reduce || node.op == Op::Scan || node.op == Op::Pool) {
+    operands.push_back(identity_of(node.combiner(), node.dtype));
+  } else if (node.op == Op::ArgPool) {
+    operands.append({lowest(operands[0].dtype()), highest(node.dtype)});
+  } else if (node.op == Op::Gather) {
+    operands = {operands[0], stack(operands.slice(1, operands.size()))};
+  } else if (node.op == Op::Scatter) {
+    operands = {operands[0], stack(operands.slice(2, operands.size())), operands[1]};
+  }
+  return with_operands(node, std::move(operands));
+}
+
+Graph region(const std::vector<DType>& dtypes,
+             const std::function<Value(const Value&, const Value&)>& body) {
+  Graph graph;
+  for (const DType dtype : dtypes) graph.parameters.push_back(make(Op::Parameter, dtype, {}));
+  graph.results = {body(graph.parameters[0], graph.parameters[1])};
+  return graph;
+}
+
+Graph combiner_region(Op combiner, DType dtype) {
+  return region({dtype, dtype},
+                [&](const Value& a, const Value& b) { return combine(combiner, a, b); });
+}
+
+Graph comparator_region(const Node& node) {
+  const DType key = node.operands[0].dtype();
+  const DType position = node.operands[1].dtype();
+  return region({key, key, position, position}, [&](Value a, Value b) {
+    if (node.attributes[1] != 0) std::swap(a, b);
+    return is(key, kFloat) ? (a < b) | (isnan(b) & ~isnan(a)) : a < b;
+  });
+}
+
+Graph arg_pool_region(const Node& node) {
+  const DType key = node.operands[0].dtype();
+  Graph graph;
+  for (const DType dtype : {key, node.dtype, key, node.dtype})
+    graph.parameters.push_back(make(Op::Parameter, dtype, {}));
+  const Value a = graph.parameters[0], i = graph.parameters[1];
+  const Value b = graph.parameters[2], j = graph.parameters[3];
+  const Value second = (b > a) | ((b == a) & (j < i)) | (isnan(b) & (~isnan(a) | (j > i)));
+  graph.results = {where(second, b, a), where(second, j, i)};
+  return graph;
+}
+
+// Prints the body of a function or of a region. Identical lines are printed once.
+class BlockPrinter {
+ public:
+  // The names of a region differ from those around it by `prefix`. A part of a loop at `depth`
+  // sees the names of `outer`, which has printed all that does not depend on the loop's state.
+  BlockPrinter(const Graph& graph, std::string prefix, const BlockPrinter* outer = nullptr,
+               int64_t depth = 0)
+      : prefix_(std::move(prefix)),
+        outer_(outer),
+        nesting_(outer != nullptr ? outer->nesting_ : std::make_shared<Nesting>(nesting_of(graph))),
+        results_(graph.results.begin(), graph.results.end()) {
+    for (const Value& parameter : graph.parameters) {
+      const std::string name = str('%', prefix_, "arg", parameters_.size());
+      names_[parameter.node()] = name;
+      parameters_.push_back(str(name, ": ", type_of(parameter)));
+    }
+    const int64_t level = outer != nullptr ? depth + 1 : 0;
+    const auto is_named = [&](const Node* node) { return find_name(node) != nullptr; };
+    for (const Node* node : topological_order(graph, is_named)) {
+      if (std::cmp_equal(std::bit_width(nesting_->at(node)), level)) print(*node);
+    }
+  }
+
+  std::vector<std::string>& parameters() { return parameters_; }
+  std::string result_types() const { return types(results_); }
+  std::string body(std::string_view terminator) const {
+    return str(lines_, "  \"", terminator, "\"(", names(results_), ") : (", types(results_),
+               ") -> ()\n");
+  }
+
+ private:
+  const std::string* find_name(const Node* node) const {
+    for (const BlockPrinter* block = this; block != nullptr; block = block->outer_) {
+      if (const auto found = block->names_.find(node); found != block->names_.end())
+        return &found->second;
+    }
+    return nullptr;
+  }
+  std::string names(const Values& values) const {
+    return join(values | std::views::transform([&](const Value& value) {
+                  const std::string* name = find_name(value.node());
+                  TPU_REQUIRE(name != nullptr, value->origin, " uses a value outside its loop");
+                  return *name;
+                }));
+  }
+  static std::string types(const Values& values) {
+    return join(values | std::views::transform(type_of));
+  }
+
+  std::string as_region() const {
+    return str("{\n  ^bb0(", join(parameters_), "):\n", body("stablehlo.return"), "  }");
+  }
+
+  static std::string region_of(const Node& node) {
+    const auto text = [](const Graph& graph) {
+      return str(" (", BlockPrinter(graph, "r").as_region(), ')');
+    };
+    if (node.op == Op::Sort) return text(comparator_region(node));
+    if (node.op == Op::ArgPool) return text(arg_pool_region(node));
+    const bool combines = node.op == Op::Reduce || node.op == Op::Scan || node.op == Op::Pool ||
+                          node.op == Op::Scatter;
+    if (combines) return text(combiner_region(node.combiner(), node.dtype));
+    if (node.op != Op::Collective || !Collective::of(node).reduces()) return "";
+    return text(combiner_region(Collective::of(node).combiner, node.dtype));
+  }
+
+  // Gives the name of the line's results.
+  std::string emit(const Node& node, const std::string& line, int64_t results) {
+    const auto [entry, added] = printed_.try_emplace(line, str('%', prefix_, printed_.size()));
+    if (added) {
+      lines_ += str("  ", entry->second, results > 1 ? str(':', results) : "", " = ", line,
+                    " loc(\"", node.origin, "\")\n");
+    }
+    return entry->second;
+  }
+
+  std::string print_loop(const Node& node) {
+    const int64_t count = node.operands.size() / 3;
+    const Values initial = node.operands.slice(0, count);
+    const auto* carried = node.operands.begin() + count;
+    const auto part = [&](const Value* first, const Value* last) {
+      const Graph graph{.parameters = {carried, carried + count}, .results = {first, last}};
+      return BlockPrinter(graph, str(prefix_, 'l', printed_.size(), '_'), this, node.attributes[0])
+          .as_region();
+    };
+    return emit(node,
+                str('"', name_of(node), "\"(", names(initial), ") (",
+                    part(carried + 2 * count, node.operands.end()), ", ",
+                    part(carried + count, carried + 2 * count), ") : (", types(initial), ") -> (",
+                    types(initial), ')'),
+                count);
+  }
+
+  std::string print_op(const Node& node) {
+    TPU_REQUIRE(!name_of(node).empty(), info(node.op).name, " has no StableHLO form");
+    // These yield a result for each of their first two operands, and the node picks one.
+    const bool pair = node.op == Op::Sort || node.op == Op::ArgPool || node.op == Op::After;
+    std::vector<std::string> results;
+    if (node.op == Op::Call) {
+      for (const auto& [dtype, shape] : ir::result_types(node))
+        results.push_back(tensor_type(dtype, shape));
+    } else if (pair) {
+      for (const Value& x : node.operands.slice(0, 2))
+        results.push_back(tensor_type(x.dtype(), node.op == Op::ArgPool ? node.shape : x.shape()));
+    } else {
+      results.push_back(tensor_type(node.dtype, node.shape));
+    }
+    const std::string listed = attributes_of(node);
+    const std::string name =
+        emit(node,
+             str('"', name_of(node), "\"(", names(node.operands), ')', region_of(node),
+                 listed.empty() ? "" : str(" {", listed, '}'), " : (", types(node.operands),
+                 ") -> ", results.size() == 1 ? results[0] : str('(', join(results), ')')),
+             std::ssize(results));
+    const int64_t picked = node.op == Op::Sort      ? node.attributes[2]
+                           : node.op == Op::ArgPool ? 1
+                                                    : 0;
+    return pair ? str(name, '#', picked) : name;
+  }
+
+  void print(const Node& node) {
+    if (node.op == Op::Result) {
+      names_[&node] = str(names(node.operands), '#', node.attributes[0]);
+    } else {
+      names_[&node] = node.op == Op::Loop ? print_loop(node) : print_op(node);
+    }
+  }
+
+  std::string prefix_;
+  const BlockPrinter* outer_;
+  std::shared_ptr<const Nesting> nesting_;
+  Values results_;
+  std::vector<std::string> parameters_;
+  std::unordered_map<const Node*, std::string> names_;
+  std::unordered_map<std::string, std::string> printed_;
+  std::string lines_;
+};
+
+}  // namespace
+
+std::string print_stablehlo(const Graph& graph, const std::vector<int64_t>& donations,
+                            std::string_view functions) {
+  BlockPrinter block(rewrite(graph, with_explicit_operands), "");
+  std::vector<std::string>& parameters = block.parameters();
+  for (size_t i = 0; i < donations.size(); ++i) {
+    if (donations[i] >= 0) parameters[i] += str(" {tf.aliasing_output = ", donations[i], " : i32}");
+  }
+  return str("module @torch_tpu {\nfunc.func @main(", join(parameters), ") -> (",
+             block.result_types(), ") {\n", block.body("func.return"), "}\n", functions, "}\n");
+}
+
+}  // namespace tpu::target

@@ -1,0 +1,87 @@
+#include "platform/cpu/fusion.h"
+
+#include <unordered_map>
+
+#include "ir/build/math.h"
+
+namespace tpu::target {
+namespace {
+
+using namespace ir;
+
+Value barrier(const Value& x) { return make(Op::Barrier, x.dtype(), x.shape(), {x}); }
+
+bool is_fused_freely(Op op) {
+  return is_elementwise(op) || op == Op::Reshape || op == Op::Broadcast || op == Op::Bitcast;
+}
+
+// Each element takes a hundred operations or a call, which XLA would yet repeat for every reader.
+bool is_costly(Op op) { return op == Op::Threefry || op == Op::Sin || op == Op::Cos; }
+
+}  // namespace
+
+Graph limit_fusion(const Graph& graph) {
+  // Recomputing a value is worse than storing it once it reads this many others of its size.
+  constexpr int64_t kMostSources = 3;
+  // The time to compile a fusion grows faster than its length.
+  constexpr int64_t kLongestChain = 96;
+  // What it takes to compute a node from values that are stored.
+  struct Expression {
+    InlineVector<const Node*, kMostSources> sources;
+    int64_t chain = 0;
+    bool costly = false;
+  };
+
+  const auto uses = count_uses(graph);
+  std::unordered_map<const Node*, Expression> expressions;
+  return rewrite(graph, [&](const Node& node, const Values& operands) {
+    auto& [sources, chain, costly] = expressions[&node];
+    if (!is_fused_freely(node.op)) {
+      if (!node.shape.empty() && node.op != Op::Iota) sources = {&node};
+      return Value();
+    }
+    for (const Value& operand : node.operands) {
+      const Expression& inner = expressions[operand.node()];
+      chain = std::max(chain, inner.chain + 1);
+      if (operand.numel() != product(node.shape)) continue;
+      costly = costly || inner.costly;
+      for (const Node* source : inner.sources) {
+        if (sources.size() < kMostSources && !sources.contains(source)) sources.push_back(source);
+      }
+    }
+    costly = costly || is_costly(node.op);
+    const bool recomputed = (costly || sources.size() == kMostSources) && uses.at(&node) > 1;
+    if (!recomputed && (chain < kLongestChain || node.op == Op::Broadcast)) return Value();
+    sources = {&node};
+    chain = 0;
+    costly = false;
+    return barrier(with_operands(node, operands));
+  });
+}
+
+bool has_small_loops(const Graph& graph) {
+  constexpr int64_t kSmallLoop = 1 << 15;
+  int64_t excess = 0;
+  for (const Node* node : topological_order(graph)) {
+    if (node->op == Op::Reduce || node->op == Op::Pool) {
+      excess += node->operands[0].numel() - kSmallLoop;
+    } else if (!node->shape.empty() &&
+               (is_elementwise(node->op) || node->op == Op::Transpose || node->op == Op::Gather)) {
+      excess += product(node->shape) - kSmallLoop;
+    }
+  }
+  return excess < 0;
+}
+
+Value separate_update(const Node& node, const Values& operands) {
+  if (node.op != Op::DynamicUpdate && node.op != Op::Scatter) return {};
+  Values stored = operands;
+  for (int64_t i = 1; i < stored.size(); ++i) {
+    const Value& fill = stored[i]->op == Op::Broadcast ? stored[i]->operands[0] : stored[i];
+    if (fill->op != Op::Constant) stored[i] = barrier(stored[i]);
+  }
+  // Fused into a reader, the update would be done twice, and so could not be done in place.
+  return barrier(with_operands(node, std::move(stored)));
+}
+
+}  // namespace tpu::target

@@ -1,0 +1,131 @@
+#include "platform/cpu/kernel_calls.h"
+
+#include "ir/build/collective.h"
+#include "ir/build/math.h"
+#include "platform/cpu/convolution.h"
+
+namespace tpu::target {
+namespace {
+
+using namespace ir;
+
+bool kernels_read(const Value& x) { return x.dtype() == DType::BF16 || x.dtype() == DType::F32; }
+
+Value matrix_product(const Node& node, const Values& operands) {
+  // Below this, XLA's inlined loops are as quick as a call.
+  constexpr int64_t kLeastWork = 1 << 14;
+  const int64_t depth = operands[0].size(node.attributes[0] != 0 ? -2 : -1);
+  if (!kernels_read(operands[0]) || depth == 1 || product(node.shape) * depth < kLeastWork)
+    return {};
+  return call_kernel(CpuKernel::Matmul, node.dtype, node.shape, operands,
+                     node.attributes.slice(0, 2));
+}
+
+Value ragged_product(const Node& node, const Values& operands) {
+  if (!kernels_read(operands[0])) return {};
+  return convert(
+      call_kernel(CpuKernel::RaggedMatmul, DType::F32, node.shape, operands, {node.attributes[0]}),
+      node.dtype);
+}
+
+// Reads only the keys that are there, where the expansion would mask all of their padding.
+Value attention(const Node& node, const Values& operands, bool saves_statistics) {
+  constexpr int64_t kFewQueries = 16;
+  const Attention in = Attention::of(node, operands);
+  // The expansion that gives the statistics for a backward pass gives the output too.
+  if (Attention::result_of(node) != Attention::Result::Output || !kernels_read(in.query) ||
+      in.key.numel() == 0 || (saves_statistics && in.query.size(2) > kFewQueries) ||
+      in.query_segments || in.behind != Attention::kUnlimited ||
+      (in.ahead != 0 && in.ahead != Attention::kUnlimited)) {
+    return {};
+  }
+  // A long bias may be an expression that the tiled expansion never has to store.
+  constexpr int64_t kLargestBiasPlane = 1 << 20;
+  if (in.bias && in.bias.size(2) * in.bias.size(3) > kLargestBiasPlane) return {};
+
+  // Models split their heads off the last axis and transpose; the kernel reads through that.
+  const Dims by_position{0, 2, 1, 3};
+  Values arguments;
+  Dims settings;
+  for (const Value& x : {in.query, in.key, in.value}) {
+    const bool transposed = x->op == Op::Transpose && x->attributes == by_position;
+    arguments.push_back(transposed ? x->operands[0] : x);
+    settings.push_back(transposed ? 1 : 0);
+  }
+  settings.push_back(in.ahead == 0 ? 1 : 0);
+  arguments.append(
+      {in.scale, in.key_count ? in.key_count : integer_constant(in.key.size(2), DType::S32)});
+  if (in.bias) arguments.push_back(convert(in.bias, DType::F32));
+  const Value result = call_kernel(CpuKernel::Attend, DType::F32,
+                                   select_axes(node.shape, by_position), arguments, settings);
+  return transpose(convert(result, node.dtype), by_position);
+}
+
+// Unsigned numbers in the order of ir::sort.
+Value sort_keys(Value x) {
+  if (is(x.dtype(), kFloat)) {
+    x = widen(x);
+    const DType bits = signed_dtype(width(x.dtype()));
+    const Value size = bitcast(abs(x), bits);
+    x = where(isnan(x), highest(bits), where(bitcast(x, bits) < 0, -size, size));
+  }
+  if (!is(x.dtype(), kSigned)) return convert(x, DType::U64);
+  // Counting from the least number leaves the upper bytes of narrower dtypes zero.
+  return bitcast(convert(x, DType::S64) - convert(lowest(x.dtype()), DType::S64), DType::U64);
+}
+
+// XLA calls a function for each comparison.
+Value sorted(const Node& node, const Values& operands) {
+  const int64_t axis = node.attributes[0], last = node.shape.size() - 1,
+                count = product(node.shape);
+  if (count == 0 || index_dtype(count) != DType::S32) return {};
+  const Dims rows{count / node.shape[axis], node.shape[axis]};
+  const Value keys = sort_keys(reshape(move_axis(operands[0], axis, last), rows));
+  const Value order =
+      call_kernel(CpuKernel::Sort, DType::S32, rows, {node.attributes[1] != 0 ? ~keys : keys});
+  const Value wanted = move_axis(operands[node.attributes[2]], axis, last);
+  const Value result = gather(reshape(wanted, rows), {0, 1}, {iota(rows, 0, DType::S32), order});
+  return move_axis(reshape(result, wanted.shape()), last, axis);
+}
+
+// XLA updates a narrow float by widening all of it, which for a cache of keys is most of a step.
+Value narrow_update(const Node& node, const Values& operands) {
+  const bool small_part = 2 * operands[1].numel() <= operands[0].numel();
+  if (wide(node.dtype) == node.dtype || !small_part || operands[2].dtype() != DType::S32) return {};
+  return call_kernel(CpuKernel::UpdateInPlace, node.dtype, node.shape, operands);
+}
+
+// XLA runs independent kernels in any order, so each takes the result of the one before.
+Value carried_collective(const Node& node, const Value& x, const Value& previous) {
+  const Collective collective = Collective::of(node);
+  return call_kernel(CpuKernel::Collective, node.dtype, node.shape, {x, previous ? previous : x},
+                     {static_cast<int64_t>(node.dtype), static_cast<int64_t>(collective.kind),
+                      static_cast<int64_t>(collective.combiner), collective.group});
+}
+
+}  // namespace
+
+Value call_kernel(CpuKernel kernel, DType dtype, const Dims& shape, Values operands,
+                  Dims settings) {
+  settings.insert(0, static_cast<int64_t>(kernel));
+  return make(Op::Kernel, dtype, shape, std::move(operands), std::move(settings));
+}
+
+Graph use_cpu_kernels(const Graph& graph) {
+  const bool saves_statistics = std::ranges::any_of(topological_order(graph), [](const Node* node) {
+    return node->op == Op::Attention && Attention::result_of(*node) == Attention::Result::LogSumExp;
+  });
+  Value latest_collective;
+  return rewrite(use_convolution_kernel(graph), [&](const Node& node, const Values& operands) {
+    if (node.op == Op::Matmul) return matrix_product(node, operands);
+    if (node.op == Op::Attention) return attention(node, operands, saves_statistics);
+    if (node.op == Op::Sort) return sorted(node, operands);
+    if (node.op == Op::RaggedMatmul) return ragged_product(node, operands);
+    // Between the devices of one process, XLA's own collectives work.
+    if (node.op == Op::Collective && Collective::of(node).group != 0)
+      return latest_collective = carried_collective(node, operands[0], latest_collective);
+    return node.op == Op::DynamicUpdate ? narrow_update(node, operands) : Value();
+  });
+}
+
+}  // namespace tpu::target

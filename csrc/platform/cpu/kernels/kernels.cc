@@ -1,0 +1,209 @@
+// Turns XLA's calls into the problems that the kernels solve.
+#include "platform/cpu/kernels/kernels.h"
+
+#include <xla/ffi/api/c_api.h>
+
+#include <bit>
+#include <cstring>
+#include <exception>
+
+#include "collectives/group.h"
+#include "platform/cpu/kernel_calls.h"
+#include "platform/cpu/kernels/problems.h"
+#include "platform/cpu/kernels/ragged.h"
+#include "platform/cpu/kernels/sort.h"
+
+namespace tpu::cpu_kernels {
+namespace {
+
+struct Buffer : XLA_FFI_Buffer {
+  int64_t size(int64_t axis) const { return dims[axis < 0 ? axis + rank : axis]; }
+  ir::Dims shape() const { return {dims, dims + rank}; }
+  template <class T>
+  T* as() const {
+    return static_cast<T*>(data);
+  }
+  // The first of the matrices that its last two axes hold.
+  Matrix matrix(bool transposed) const {
+    return {data, size(-1), dtype == XLA_FFI_DataType_BF16, transposed};
+  }
+};
+
+// The operands and settings are as target::CpuKernel lists them.
+struct Call {
+  const XLA_FFI_CallFrame& frame;
+
+  int64_t count() const { return frame.args.size; }
+  Buffer operator[](int64_t i) const { return {*static_cast<XLA_FFI_Buffer*>(frame.args.args[i])}; }
+  Buffer result() const { return {*static_cast<XLA_FFI_Buffer*>(frame.rets.rets[0])}; }
+  int64_t setting(int64_t i) const {
+    const auto& attributes = *static_cast<const XLA_FFI_Array*>(frame.attrs.attrs[0]);
+    return static_cast<const int64_t*>(attributes.data)[1 + i];
+  }
+  bool flag(int64_t i) const { return setting(i) != 0; }
+};
+
+void matmul(const Call& in) {
+  const Buffer result = in.result();
+  vector_kernels().multiply({.a = in[0].matrix(in.flag(0)),
+                             .b = in[1].matrix(in.flag(1)),
+                             .result = result.as<float>(),
+                             .rows = result.size(-2),
+                             .depth = in[0].size(in.flag(0) ? -2 : -1),
+                             .columns = result.size(-1),
+                             .batch = ir::product(result.shape().slice(0, result.rank - 2))});
+}
+
+void ragged_matmul(const Call& in) {
+  const Buffer result = in.result();
+  const bool by_rows = result.rank == 2;
+  const Product product{.a = in[0].matrix(!by_rows),
+                        .b = in[1].matrix(by_rows && in.flag(0)),
+                        .result = result.as<float>(),
+                        .rows = result.size(-2),
+                        .depth = in[0].size(by_rows ? 1 : 0),
+                        .columns = result.size(-1)};
+  const std::span sizes(in[2].as<const int32_t>(), in[2].size(0));
+  by_rows ? multiply_groups_of_rows(product, sizes) : multiply_groups_of_depth(product, sizes);
+}
+
+void convolve(const Call& in) {
+  constexpr int64_t kFloor = 4, kGroups = 5, kAxes = 6, kAxisSettings = 4;
+  const Buffer x = in[0], weights = in[1], result = in.result();
+  const auto axis = [&](int64_t number) -> Convolution::Axis {
+    if (number < 2) return {1, 1, 1, 1, 1, 0, 1};
+    const int64_t at = kAxes + (number - 2) * kAxisSettings;
+    return {x.size(number),     result.size(number), weights.size(number), in.setting(at),
+            in.setting(at + 1), in.setting(at + 2),  in.setting(at + 3)};
+  };
+  int64_t next = 2;
+  const auto optional = [&](int64_t flag) {
+    return in.flag(flag) ? in[next++].as<const float>() : nullptr;
+  };
+  vector_kernels().convolve(
+      {.input = x.as<float>(),
+       .weights = weights.as<float>(),
+       .result = result.as<float>(),
+       .batch = x.size(0),
+       .groups = in.setting(kGroups),
+       .inputs = weights.size(1),
+       .outputs = weights.size(0) / in.setting(kGroups),
+       .height = axis(x.rank - 2),
+       .width = axis(x.rank - 1),
+       .before = optional(0),
+       .scale = optional(1),
+       .after = optional(2),
+       .residual = optional(3),
+       .floor = std::bit_cast<float>(static_cast<int32_t>(in.setting(kFloor)))});
+}
+
+void attend(const Call& in) {
+  constexpr int64_t kScale = 3, kKeyCount = 4, kBias = 5, kCausal = 3;
+  const auto heads = [&](int64_t i) {
+    const ir::Dims strides = ir::row_major_strides(in[i].shape());
+    Matrix first = in[i].matrix(false);
+    first.stride = strides[in.flag(i) ? 1 : 2];
+    return Attention::Heads{first, strides[0], strides[in.flag(i) ? 2 : 1]};
+  };
+  const Buffer result = in.result();
+  Attention attention{.query = heads(0),
+                      .key = heads(1),
+                      .value = heads(2),
+                      .result = result.as<float>(),
+                      .batch = result.size(0),
+                      .heads = result.size(2),
+                      .key_heads = in[1].size(in.flag(1) ? 2 : 1),
+                      .length = result.size(1),
+                      .key_count = std::clamp<int64_t>(*in[kKeyCount].as<int32_t>(), 1,
+                                                       in[1].size(in.flag(1) ? 1 : 2)),
+                      .depth = in[0].size(3),
+                      .value_depth = result.size(3),
+                      .scale = *in[kScale].as<float>(),
+                      .causal = in.flag(kCausal)};
+  if (in.count() > kBias) {
+    attention.bias = in[kBias].as<float>();
+    std::copy_n(in[kBias].dims, 4, attention.bias_shape.begin());
+  }
+  vector_kernels().attend(attention);
+}
+
+void sort(const Call& in) {
+  sort_positions(in[0].as<uint64_t>(), in[0].size(0), in[0].size(1), in.result().as<int32_t>());
+}
+
+void update_in_place(const Call& in) {
+  const Buffer whole = in.result(), part = in[1];
+  const int64_t element =
+      whole.dtype == XLA_FFI_DataType_BF16 || whole.dtype == XLA_FFI_DataType_F16 ? 2 : 1;
+  const ir::Dims shape = part.shape(), strides = ir::row_major_strides(whole.shape());
+  int64_t start = 0;
+  for (int64_t axis = 0; axis < part.rank; ++axis) {
+    start += std::clamp<int64_t>(*in[2 + axis].as<int32_t>(), 0, whole.size(axis) - shape[axis]) *
+             strides[axis];
+  }
+  const int64_t bytes = shape.back() * element;
+  ir::for_each_row(shape, strides, [&](int64_t row, int64_t offset) {
+    std::memcpy(whole.as<std::byte>() + (start + offset) * element,
+                part.as<std::byte>() + row * bytes, bytes);
+  });
+}
+
+void carry_collective(const Call& in) {
+  const auto dtype = static_cast<ir::DType>(in.setting(0));
+  const auto bytes = [&](const Buffer& buffer) {
+    return std::span(buffer.as<std::byte>(), ir::product(buffer.shape()) * width(dtype));
+  };
+  const ir::Collective collective{static_cast<ir::Collective::Kind>(in.setting(1)),
+                                  static_cast<ir::Op>(in.setting(2))};
+  runtime::Group::find(in.setting(3))->carry(collective, dtype, bytes(in[0]), bytes(in.result()));
+}
+
+// XLA probes a handler for its version before it calls it in earnest.
+bool answer_probe(const XLA_FFI_CallFrame& frame) {
+  if (frame.extension_start == nullptr || frame.extension_start->type != XLA_FFI_Extension_Metadata)
+    return false;
+  XLA_FFI_Metadata& metadata =
+      *reinterpret_cast<XLA_FFI_Metadata_Extension*>(frame.extension_start)->metadata;
+  // The CPU plugin silently drops a handler with the header's own, newer, minor version.
+  metadata.api_version = {.struct_size = XLA_FFI_Api_Version_STRUCT_SIZE,
+                          .major_version = XLA_FFI_API_MAJOR,
+                          .minor_version = 1};
+  metadata.traits = 0;
+  return true;
+}
+
+template <void (*kKernel)(const Call&)>
+XLA_FFI_Error* handle(XLA_FFI_CallFrame* frame) noexcept {
+  try {
+    if (!answer_probe(*frame)) kKernel(Call{*frame});
+    return nullptr;
+  } catch (const std::exception& error) {
+    const bool exhausted = dynamic_cast<const std::bad_alloc*>(&error) != nullptr;
+    XLA_FFI_Error_Create_Args args{
+        .struct_size = XLA_FFI_Error_Create_Args_STRUCT_SIZE,
+        .message = error.what(),
+        .errc = exhausted ? XLA_FFI_Error_Code_RESOURCE_EXHAUSTED : XLA_FFI_Error_Code_ABORTED};
+    return frame->api->XLA_FFI_Error_Create(&args);
+  }
+}
+
+template <void (*kKernel)(const Call&)>
+std::pair<std::string_view, void*> entry(target::CpuKernel kernel) {
+  return {target::kCpuKernelNames.at(static_cast<size_t>(kernel)),
+          reinterpret_cast<void*>(handle<kKernel>)};
+}
+
+}  // namespace
+
+std::map<std::string_view, void*> handlers() {
+  using enum target::CpuKernel;
+  return {entry<matmul>(Matmul),
+          entry<ragged_matmul>(RaggedMatmul),
+          entry<convolve>(Convolve),
+          entry<attend>(Attend),
+          entry<sort>(Sort),
+          entry<update_in_place>(UpdateInPlace),
+          entry<carry_collective>(Collective)};
+}
+
+}  // namespace tpu::cpu_kernels

@@ -1,0 +1,193 @@
+#include "platform/tpu/placement.h"
+
+#include <algorithm>
+#include <charconv>
+#include <numeric>
+#include <span>
+
+#include "support/error.h"
+
+namespace tpu::runtime {
+namespace {
+
+using Bounds = std::vector<int>;
+
+constexpr int kFirstPort = 8476;
+
+std::vector<std::string> split(std::string_view text, std::string_view separators) {
+  std::vector<std::string> items;
+  for (size_t start = 0;
+       (start = text.find_first_not_of(separators, start)) != std::string::npos;) {
+    const size_t end = text.find_first_of(separators, start);
+    items.emplace_back(text.substr(start, end - start));
+    start = end;
+  }
+  return items;
+}
+
+std::optional<int> to_number(const std::optional<std::string>& text) {
+  if (!text) return std::nullopt;
+  int value = 0;
+  const auto [end, error] = std::from_chars(text->data(), text->data() + text->size(), value);
+  const bool valid = error == std::errc() && end == text->data() + text->size() && value >= 0;
+  return valid ? std::optional(value) : std::nullopt;
+}
+
+std::optional<Bounds> numbers(const Environment& environment, const char* name) {
+  const auto text = environment(name);
+  if (!text) return std::nullopt;
+  Bounds all;
+  for (const std::string& item : split(*text, ", xX")) {
+    const auto number = to_number(item);
+    if (!number || *number > 1024)
+      fail(name, " is \"", *text, "\"; set it to whole numbers, such as 2,2,1");
+    all.push_back(*number);
+  }
+  return all;
+}
+
+int64_t volume(const Bounds& bounds) {
+  return std::reduce(bounds.begin(), bounds.end(), int64_t{1}, std::multiplies());
+}
+
+// Slices grow by doubling their shortest side. v5e and v6e are flat, and the rest are solid.
+Bounds usual_slice(const std::string& generation, int chips) {
+  if (generation == "v5e" && chips == 8) return {4, 2, 1};
+  const bool flat = generation == "v5e" || generation == "v6e" || generation == "v3";
+  Bounds bounds{1, 1, 1};
+  while (volume(bounds) < chips) {
+    const auto sides = std::span(bounds).first(flat || volume(bounds) < 4 ? 2 : 3);
+    *std::min_element(sides.rbegin(), sides.rend()) *= 2;
+  }
+  return bounds;
+}
+
+Bounds process_bounds(const Placement& placement, const std::string& generation,
+                      const Environment& environment) {
+  const int per_chip = generation == "v7" ? 2 : 1;
+  const int ranks = placement.local_size * placement.host_count;
+  const auto completed = [&](Bounds bounds) {
+    bounds.resize(std::max<size_t>(bounds.size(), 3), 1);
+    if (bounds.size() == 3 && per_chip > 1) bounds.push_back(per_chip);
+    return bounds;
+  };
+  if (const auto chosen = numbers(environment, "TORCH_TPU_TOPOLOGY")) {
+    TPU_REQUIRE(volume(completed(*chosen)) == ranks, "TORCH_TPU_TOPOLOGY describes ",
+                volume(completed(*chosen)), " devices, but the job has ", ranks, " ranks");
+    return completed(*chosen);
+  }
+
+  // The host's own description holds unless the job uses only a part of the slice.
+  std::vector<Bounds> candidates;
+  if (auto bounds = numbers(environment, "TPU_CHIPS_PER_HOST_BOUNDS")) {
+    const Bounds hosts = numbers(environment, "TPU_HOST_BOUNDS").value_or(Bounds());
+    for (size_t axis = 0; axis < std::min(hosts.size(), bounds->size()); ++axis)
+      (*bounds)[axis] *= hosts[axis];
+    candidates.push_back(*bounds);
+  }
+  if (const auto slice = numbers(environment, "TPU_TOPOLOGY")) candidates.push_back(*slice);
+  candidates.push_back(usual_slice(generation, ranks / per_chip));
+  for (const Bounds& bounds : candidates) {
+    if (volume(completed(bounds)) == ranks) return completed(bounds);
+  }
+  fail("no usual slice of ", generation, " chips has ", ranks,
+       " devices. Start a power of two of ranks, or set TORCH_TPU_TOPOLOGY to the slice, such as "
+       "4x4x12");
+}
+
+}  // namespace
+
+std::optional<Placement> Placement::of(const Environment& environment) {
+  const auto local_rank = to_number(environment("LOCAL_RANK"));
+  const int ranks = to_number(environment("WORLD_SIZE")).value_or(1);
+  if (!local_rank || ranks <= 1) return std::nullopt;
+  const int local_size =
+      std::max(to_number(environment("LOCAL_WORLD_SIZE")).value_or(ranks), *local_rank + 1);
+  return Placement{.local_rank = *local_rank,
+                   .local_size = local_size,
+                   .host = to_number(environment("RANK")).value_or(0) / local_size,
+                   .host_count = (ranks + local_size - 1) / local_size};
+}
+
+Placement Placement::of(int rank, const std::vector<std::string>& host_of_rank) {
+  const std::string& own = host_of_rank.at(rank);
+  std::vector<std::string> hosts;
+  for (const std::string& host : host_of_rank) {
+    if (std::ranges::count(hosts, host) == 0) hosts.push_back(host);
+  }
+  return {.local_rank =
+              static_cast<int>(std::count(host_of_rank.begin(), host_of_rank.begin() + rank, own)),
+          .local_size = static_cast<int>(std::ranges::count(host_of_rank, own)),
+          .host = static_cast<int>(std::ranges::find(hosts, own) - hosts.begin()),
+          .host_count = static_cast<int>(hosts.size()),
+          .hosts = hosts};
+}
+
+std::vector<int> visible_chips(const std::vector<Chip>& chips, const Environment& environment) {
+  for (const char* name : {"TPU_VISIBLE_DEVICES", "TPU_VISIBLE_CHIPS"}) {
+    const auto chosen = numbers(environment, name);
+    if (!chosen) continue;
+    for (const int chip : *chosen)
+      TPU_REQUIRE(chip < std::ssize(chips), name, " names chip ", chip, ", but this host has ",
+                  chips.size());
+    return *chosen;
+  }
+  std::vector<int> all(chips.size());
+  std::iota(all.begin(), all.end(), 0);
+  return all;
+}
+
+std::map<std::string, std::string> libtpu_variables(const Placement& placement,
+                                                    const std::vector<Chip>& chips,
+                                                    const Environment& environment) {
+  const std::vector<int> visible = visible_chips(chips, environment);
+  // A launcher may already have given each process its one chip.
+  const bool assigned = visible.size() == 1 && chips.size() > 1;
+  TPU_REQUIRE(assigned || placement.local_size <= std::ssize(visible), "this host runs ",
+              placement.local_size, " ranks, but has ", visible.size(),
+              " TPU devices for them. Start one process for each device");
+  const int chip = visible[assigned ? 0 : placement.local_rank];
+
+  std::vector<std::string> hosts = split(environment("TPU_WORKER_HOSTNAMES").value_or(""), ", ");
+  int host = to_number(environment("TPU_WORKER_ID")).value_or(placement.host);
+  if (placement.host_count == 1) {
+    hosts = {"localhost"};
+    host = 0;
+  } else if (std::ssize(hosts) != placement.host_count) {
+    hosts = placement.hosts;
+    host = placement.host;
+  }
+  TPU_REQUIRE(
+      host < std::ssize(hosts), "the job runs on ", placement.host_count,
+      " hosts whose names are not known yet. Call torch.distributed.init_process_group before "
+      "the first tensor on \"tpu\", or list the hosts in TPU_WORKER_HOSTNAMES");
+  // Ports follow chips, so that jobs on other chips of the same host do not clash.
+  const int first_port = kFirstPort + (assigned || hosts.size() > 1 ? 0 : visible[0]);
+  std::vector<std::string> addresses;
+  for (const std::string& name : hosts) {
+    for (int rank = 0; rank < placement.local_size; ++rank)
+      addresses.push_back(str(name, ':', first_port + rank));
+  }
+
+  const Bounds bounds = process_bounds(placement, chips[0].generation, environment);
+  const std::string all = join(bounds, ","), one = join(Bounds(bounds.size(), 1), ",");
+  // Without these, the ranks hang as they connect, or when their programs differ.
+  const std::string flags =
+      "--xla_tpu_use_enhanced_launch_barrier=false --slicebuilder_use_insecure_grpc=true "
+      "--undefok=slicebuilder_use_insecure_grpc";
+  const auto given = environment("LIBTPU_INIT_ARGS");
+  return {{"TPU_VISIBLE_CHIPS", str(chip)},
+          {"TPU_VISIBLE_DEVICES", str(chip)},
+          {"TPU_CHIPS_PER_PROCESS_BOUNDS", one},
+          {"TPU_CHIPS_PER_HOST_BOUNDS", one},
+          {"TPU_PROCESS_BOUNDS", all},
+          {"TPU_HOST_BOUNDS", all},
+          {"CLOUD_TPU_TASK_ID", str(host * placement.local_size + placement.local_rank)},
+          {"TPU_PROCESS_PORT", str(first_port + placement.local_rank)},
+          {"TPU_PROCESS_ADDRESSES", join(addresses, ",")},
+          {"ALLOW_MULTIPLE_LIBTPU_LOAD", "1"},
+          {"SKIP_MEGASCALE_PJRT_CLIENT", "true"},
+          {"LIBTPU_INIT_ARGS", given ? str(flags, ' ', *given) : flags}};
+}
+
+}  // namespace tpu::runtime

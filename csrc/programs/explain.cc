@@ -1,0 +1,92 @@
+#include "programs/explain.h"
+
+#include "support/text.h"
+
+namespace tpu::runtime {
+namespace {
+
+constexpr size_t kMostOutlines = 32;
+
+// Inputs were made by an earlier program, so they are named after the first op that reads them.
+const char* origin_of(const ir::Trace& trace, const ir::Node* node) {
+  if (node->op != ir::Op::Data) return node->origin;
+  for (const ir::Node* user : trace.nodes()) {
+    if (std::ranges::count(user->operands, node, &ir::Value::node) > 0) return user->origin;
+  }
+  return node->origin;
+}
+
+std::string explain_numbers(const ir::Trace& trace, const ir::Numbers& before) {
+  for (const ir::Node* node : trace.nodes()) {
+    const auto first = before.begin() + trace.first_number(node);
+    const auto middle = first + node->shape.size();
+    if (const ir::Dims shape(first, middle); shape != node->shape) {
+      return str("a size changed: ", origin_of(trace, node), " has ", node->shape, ", and had ",
+                 shape);
+    }
+    if (!has_offsets(node->op)) continue;
+    if (const ir::Dims start(middle, middle + node->attributes.size()); start != node->attributes) {
+      return str("an offset changed: ", node->origin, " has a view at ", node->attributes,
+                 ", and had it at ", start);
+    }
+  }
+  return "the same sizes keep recurring, other large inputs may be overwritten, or the program "
+         "left the cache";
+}
+
+}  // namespace
+
+Explainer::Outline Explainer::outline(const ir::Trace& trace) {
+  Outline result{.structure = trace.structure(), .numbers = trace.numbers()};
+  for (const ir::Node* node : trace.nodes()) {
+    Hash hash;
+    ir::Trace::hash_structure(*node, hash);
+    result.steps.push_back({hash.word(), node->op, node->dtype,
+                            static_cast<int32_t>(node->shape.size()), node->origin});
+    for (const ir::Value& operand : node->operands) {
+      Step& input = result.steps[ir::Trace::position(operand.node())];
+      if (input.op == ir::Op::Data) input.origin = node->origin;
+    }
+  }
+  return result;
+}
+
+std::string Explainer::describe(const Step& step) {
+  return str(step.origin, " (", info(step.op).name, " of ", info(step.dtype).name, ", rank ",
+             step.rank, ")");
+}
+
+void Explainer::remember(const ir::Trace& trace) {
+  outlines_.push_front(outline(trace));
+  if (outlines_.size() > kMostOutlines) outlines_.pop_back();
+}
+
+std::string Explainer::explain(const ir::Trace& trace) const {
+  const std::vector<Step> steps = outline(trace).steps;
+  const Outline* nearest = nullptr;
+  int64_t shared = 0;
+  for (const Outline& other : outlines_) {
+    if (other.structure == trace.structure()) return explain_numbers(trace, other.numbers);
+    const auto ends =
+        std::ranges::mismatch(steps, other.steps, {}, &Step::structure, &Step::structure);
+    if (ends.in1 - steps.begin() > shared) {
+      shared = ends.in1 - steps.begin();
+      nearest = &other;
+    }
+  }
+  if (nearest == nullptr) return str("a new program, which ends with ", steps.back().origin);
+
+  const auto at = [&](const std::vector<Step>& list) {
+    return shared < std::ssize(list) ? describe(list[shared]) : "nothing";
+  };
+  if (shared == std::ssize(steps) && shared == std::ssize(nearest->steps)) {
+    return "the structure changed: the ops are the same, but other tensors are still referenced";
+  }
+  const std::string now = at(steps);
+  const std::string before = at(nearest->steps);
+  return str("the structure changed: after ", shared, " nodes comes ", now,
+             now == before ? ", with other operands, axes or constants than before"
+                           : str(", where the nearest program has ", before));
+}
+
+}  // namespace tpu::runtime

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <deque>
+#include <string>
+
+#include "shapes/trace.h"
+
+namespace tpu::runtime {
+
+// Remembers the latest programs, to say how a new one differs from the nearest of them.
+class Explainer {
+ public:
+  void remember(const ir::Trace& trace);
+  std::string explain(const ir::Trace& trace) const;
+
+ private:
+  struct Step {
+    uint64_t structure;
+    ir::Op op;
+    ir::DType dtype;
+    int32_t rank;
+    const char* origin;
+  };
+  struct Outline {
+    Hash structure;
+    std::vector<Step> steps;
+    ir::Numbers numbers;
+  };
+
+  static Outline outline(const ir::Trace& trace);
+  static std::string describe(const Step& step);
+
+  std::deque<Outline> outlines_;
+};
+
+}  // namespace tpu::runtime

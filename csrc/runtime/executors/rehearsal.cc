@@ -1,0 +1,153 @@
+#include "runtime/executors/rehearsal.h"
+
+#include "collectives/group.h"
+#include "diagnostics/metrics.h"
+#include "ir/flops.h"
+#include "lower/foreign.h"
+#include "pjrt/compile_options.h"
+#include "runtime/backend.h"
+#include "runtime/execute.h"
+#include "runtime/invocation.h"
+#include "runtime/slot.h"
+#include "shapes/close.h"
+
+namespace tpu::runtime {
+namespace {
+
+using ir::Node;
+using ir::Value;
+
+// The other ranks' groups are taken to be this one's, shifted, as they are in a device mesh.
+ir::Dims groups_like(const ir::Numbers& group, int64_t ranks) {
+  ir::Dims replicas;
+  for (int64_t shift = 0; shift < ranks; ++shift) {
+    if (replicas.contains(shift)) continue;
+    for (const int64_t rank : group) replicas.push_back(rank + shift);
+  }
+  return replicas;
+}
+
+// For each node, how to compute it from real data, if that is possible and cheap. Models decide
+// what to do next from masks and positions, which must therefore be right.
+std::vector<Value> known_values(const ir::Trace& trace, const std::vector<const Node*>& inputs) {
+  std::vector<Value> known;
+  auto input = inputs.begin();
+  for (const Node* node : trace.nodes()) {
+    Value& value = known.emplace_back();
+    if (node->op == ir::Op::Data) {
+      const Data& given = data_of(*input++);
+      value = given.stands_in ? given.known
+                              : make_data(given.allocation, node->dtype, node->shape, given.doubts);
+      continue;
+    }
+    if (node->op == ir::Op::Collective || !Rehearsal::is_small(Value(node).bytes())) continue;
+    ir::Values operands;
+    for (const Value& operand : node->operands)
+      operands.push_back(known[ir::Trace::position(operand.node())]);
+    if (!std::ranges::all_of(operands, &Value::operator bool)) continue;
+    const ir::OriginScope origin(node->origin);
+    // Leaves are copied too: tracing them again would spoil the trace of a compiled function.
+    value = ir::make(node->op, node->dtype, node->shape, std::move(operands), node->attributes);
+  }
+  return known;
+}
+
+}  // namespace
+
+std::atomic<Rehearsal*> Rehearsal::current_{nullptr};
+
+void Rehearsal::begin(int64_t ranks) {
+  // It is never freed, since other threads look at it without a lock.
+  static auto& only = *new Rehearsal;
+  // Real work that is pending would get stand-ins, and other threads may add some during a cut.
+  for (bool pending = true; pending;) {
+    for (int device = 0; device < device_count(); ++device) cut(device);
+    const std::scoped_lock lock(launch_mutex());
+    TPU_REQUIRE(current() == nullptr, "a run is already being planned; plans cannot be nested");
+    ++only.number_;
+    only.ranks_ = ranks;
+    only.real_use_.clear();
+    current_ = &only;
+    pending = false;
+    for (int device = 0; device < device_count(); ++device) {
+      pending = pending || !PendingSlots(device).nodes().empty();
+      only.real_use_.push_back(MemoryUse::of(device).snapshot());
+    }
+    if (pending) current_ = nullptr;
+  }
+}
+
+void Rehearsal::end() {
+  const std::scoped_lock lock(launch_mutex());
+  if (Rehearsal* ended = current_.exchange(nullptr)) {
+    for (int device = 0; device < std::ssize(ended->real_use_); ++device)
+      MemoryUse::of(device).forget_since(ended->real_use_[device]);
+    ended->log = {};
+    ended->programs_.clear();
+    ended->indices_.clear();
+  }
+}
+
+Value Rehearsal::stand_in(int device, ir::DType dtype, const ir::Dims& shape, Value known) {
+  Value value = make_data(std::make_shared<Allocation>(pjrt::Buffer(), device, dtype, shape), dtype,
+                          shape, {});
+  data_of(value.node()).stands_in = true;
+  data_of(value.node()).known = std::move(known);
+  return value;
+}
+
+void Rehearsal::note(int device, const Hash& key, const std::function<Program()>& describe) {
+  if (!indices_.contains(key)) {
+    programs_.push_back(describe());
+    indices_[key] = std::ssize(programs_) - 1;
+  }
+  log.runs.push_back({indices_[key], MemoryUse::of(device).snapshot().bytes.current});
+}
+
+std::vector<Value> Rehearsal::launch(int device, const ir::Trace& trace,
+                                     const std::vector<const Node*>& inputs,
+                                     const std::vector<bool>& donatable,
+                                     const pjrt::Options& flags) {
+  const Hash key = Hash(trace.structure())
+                       .add_all(trace.numbers())
+                       .add_all(donatable)
+                       .add(pjrt::compile_options(flags));
+  note(device, key, [&] {
+    const auto replicas = [&](int64_t id) { return groups_like(Group::find(id)->ranks(), ranks_); };
+    Program program{.graph = ir::with_replicas(ir::close(trace, nullptr), replicas),
+                    .flags = flags};
+    program.donations = ir::pair_donations(program.graph, donatable);
+    for (int64_t rank = 0; !trace.collectives().empty() && rank < ranks_; ++rank)
+      program.ranks.push_back(rank);
+    program.flops = ir::count_flops({.results = trace.outputs()}, target::foreign_flops);
+    return program;
+  });
+  const std::vector<Value> known = known_values(trace, inputs);
+  std::vector<Value> results;
+  results.reserve(trace.outputs().size());
+  for (const Value& output : trace.outputs()) {
+    results.push_back(stand_in(device, output.dtype(), output.shape(),
+                               known[ir::Trace::position(output.node())]));
+  }
+  return results;
+}
+
+Value Rehearsal::launch(int device, const Recipe& recipe) {
+  const ir::Graph graph = recipe.graph();
+  note(device, recipe.key, [&] { return Program{.graph = graph, .ranks = recipe.ranks}; });
+  return stand_in(device, graph.results[0].dtype(), graph.results[0].shape());
+}
+
+Value Rehearsal::reveal(const Value& value) {
+  Data& data = data_of(value.node());
+  if (!data.known) {
+    ++log.guesses;
+  } else if (!is_ready(data.known)) {
+    const ir::Trace trace({data.known.node()}, /*donate=*/false);
+    Invocation real(data.allocation->device(), trace, trace.inputs(), ir::pack_scalars(trace));
+    data.known = real.launch(trace.donatable())[0];
+  }
+  return data.known;
+}
+
+}  // namespace tpu::runtime

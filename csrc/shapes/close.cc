@@ -1,0 +1,93 @@
+#include "shapes/close.h"
+
+#include <cmath>
+
+#include "ir/build/math.h"
+#include "shapes/pad.h"
+
+namespace tpu::ir {
+namespace {
+
+int64_t words_of(DType dtype) { return width(dtype) / 4; }
+
+// Reads the packed scalars back, in the order in which they were packed.
+class Unpacker {
+ public:
+  explicit Unpacker(Value pack) : pack_(std::move(pack)) {}
+
+  Value next(DType dtype) {
+    const Value words = narrow(pack_, 0, position_, words_of(dtype));
+    position_ += words_of(dtype);
+    return bitcast(words_of(dtype) == 1 ? reshape(words, {}) : words, dtype);
+  }
+
+ private:
+  Value pack_;
+  int64_t position_ = 0;
+};
+
+Value poison_for(const Node& node) {
+  if (is(node.dtype, kInexact)) return constant(NAN, node.dtype);
+  return Trace::position(&node) % 2 == 0 ? highest(node.dtype) : lowest(node.dtype);
+}
+
+}  // namespace
+
+Graph close(const Trace& trace, const Padding* padding, bool poison) {
+  const Padding exact{.pattern = padding == nullptr ? trace.numbers() : Pattern()};
+  const Padding& plan = padding == nullptr ? exact : *padding;
+  const Symbols symbols(trace, plan.pattern);
+
+  const int64_t words = std::ssize(pack_scalars(trace)) + std::ssize(plan.capacities);
+  const Value pack = make(Op::Parameter, DType::U32, {words});
+  Unpacker unpacker(pack);
+  std::vector<Value> closed(trace.nodes().size());
+  for (const Node* node : trace.scalars())
+    closed[Trace::position(node)] = unpacker.next(node->dtype);
+  std::vector<Value> symbol_values(symbols.count());
+  for (Value& value : symbol_values) value = unpacker.next(DType::S32);
+  const PaddedAxes axes(symbols, plan.capacities, std::move(symbol_values));
+
+  Graph graph;
+  Values flags;
+  for (const Node* node : trace.nodes()) {
+    const OriginScope origin(node->origin);
+    const Dims shape = symbols.shape(node);
+    Values operands;
+    for (const Value& operand : node->operands) {
+      operands.push_back(closed[Trace::position(operand.node())]);
+    }
+    Value& result = closed[Trace::position(node)];
+    if (node->op == Op::Data) {
+      graph.parameters.push_back(make(Op::Parameter, node->dtype, axes.capacities(shape)));
+      result = axes.spread(graph.parameters.back(), shape);
+    } else if (node->op == Op::Check) {
+      flags.push_back(reshape(operands[1], {1}));
+      result = operands[0];
+    } else if (node->op != Op::Scalar) {
+      result = pad(*node, operands, symbols, axes);
+    }
+    if (poison && node->op != Op::Carried) result = axes.mask(result, shape, poison_for(*node));
+  }
+
+  if (words > 0) graph.parameters.push_back(pack);
+  for (const Value& output : trace.outputs()) {
+    graph.results.push_back(
+        axes.compact(closed[Trace::position(output.node())], symbols.shape(output.node())));
+  }
+  if (!flags.empty()) graph.results.push_back(concat(flags, 0));
+  return graph;
+}
+
+std::vector<uint32_t> pack_scalars(const Trace& trace) {
+  std::vector<uint32_t> words;
+  words.reserve(trace.scalars().size());
+  for (const Node* node : trace.scalars()) {
+    const auto bits = static_cast<uint64_t>(node->attributes[0]);
+    words.push_back(static_cast<uint32_t>(bits));
+    if (words_of(node->dtype) == 2) words.push_back(static_cast<uint32_t>(bits >> 32));
+  }
+  return words;
+}
+
+}  // namespace tpu::ir

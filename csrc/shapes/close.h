@@ -1,0 +1,20 @@
+#pragma once
+
+#include "ir/graph.h"
+#include "shapes/buckets.h"
+
+namespace tpu::ir {
+
+// Turns a trace into a closed graph, padded unless `padding` is null.
+//
+// Parameters: the trace's inputs, then one vector, unless it is empty, of the words of
+// pack_scalars() and the values of the symbols. Results: the trace's outputs, then one flag for
+// each of its checks if there are any. Padded inputs and outputs have their elements first along
+// every axis.
+//
+// `poison` fills all padding with NaN or extreme integers, so that tests see any that leaks.
+Graph close(const Trace& trace, const Padding* padding, bool poison = false);
+
+std::vector<uint32_t> pack_scalars(const Trace& trace);
+
+}  // namespace tpu::ir

@@ -1,0 +1,303 @@
+#include "shapes/pad.h"
+
+#include <cmath>
+
+#include "ir/build/math.h"
+#include "ir/graph.h"
+#include "support/text.h"
+
+namespace tpu::ir {
+namespace {
+
+bool any_symbol(const Dims& terms) { return std::ranges::any_of(terms, is_symbol); }
+
+class Padder {
+ public:
+  Padder(const Node& node, const Values& operands, const Symbols& symbols, const PaddedAxes& axes)
+      : node_(node), in_(operands), symbols_(symbols), axes_(axes), shape_(symbols.shape(&node)) {}
+
+  Value run() const {
+    if (is_static()) return with_operands(node_, in_);
+    if (is_elementwise(node_.op)) return same_op(in_);
+    switch (node_.op) {
+      case Op::Bitcast:
+      case Op::Transpose:
+      case Op::Broadcast:
+      case Op::After:
+      case Op::Carried:
+      case Op::Loop:
+      case Op::Result:
+        return same_op(in_);
+      case Op::Pool:
+      case Op::ArgPool:
+        return along_fixed_axes(slides_of(node_).size());
+      case Op::Fft:
+        return along_fixed_axes(1);
+      case Op::Convolve:
+        return padded_convolution();
+      case Op::Iota:
+        return convert(axes_.positions(shape_[0]), node_.dtype);
+      case Op::Reshape:
+        return padded_reshape();
+      case Op::Slice:
+        return padded_slice();
+      case Op::Update:
+        return padded_update();
+      case Op::Concat:
+        return padded_concat();
+      case Op::Reverse:
+        return padded_reverse();
+      case Op::Reduce:
+      case Op::Scan:
+        return same_op({axes_.mask(in_[0], shape_of(0), node_.combined_axes(),
+                                   identity_of(node_.combiner(), node_.dtype))});
+      case Op::Sort:
+        return padded_sort();
+      case Op::Matmul:
+        return same_op({zero_contracted(0), zero_contracted(1)});
+      case Op::Gather:
+        return padded_gather();
+      case Op::Scatter:
+        return padded_scatter();
+      case Op::RaggedMatmul:
+        return padded_ragged_matmul();
+      case Op::Attention:
+        return padded_attention();
+      default:
+        throw CannotPad(str(node_.origin, " cannot be padded"));
+    }
+  }
+
+ private:
+  Dims shape_of(int64_t operand) const { return symbols_.shape(node_.operands[operand].node()); }
+
+  bool is_static() const {
+    for (int64_t i = 0; i < in_.size(); ++i) {
+      if (any_symbol(shape_of(i))) return false;
+    }
+    return !any_symbol(shape_) && !(has_offsets(node_.op) && any_symbol(symbols_.offsets(&node_)));
+  }
+
+  Value same_op(Values operands) const {
+    return make(node_.op, node_.dtype, axes_.capacities(shape_), std::move(operands),
+                node_.attributes);
+  }
+
+  void require_fixed(const Dims& shape, int64_t first) const {
+    if (any_symbol(shape.slice(first, shape.size()))) {
+      throw CannotPad(str(node_.origin, " runs along a size that varies"));
+    }
+  }
+
+  // For an op on the last `count` axes, to which the others are a batch.
+  Value along_fixed_axes(int64_t count) const {
+    require_fixed(shape_of(0), shape_.size() - count);
+    require_fixed(shape_, shape_.size() - count);
+    return same_op(in_);
+  }
+
+  // The batch may vary. In the gradient of a kernel, it is the axis that is contracted.
+  Value padded_convolution() const {
+    require_fixed(shape_, node_.attributes[2] > 1 ? 0 : 1);
+    Values operands;
+    for (const int64_t i : {0, 1}) {
+      require_fixed(shape_of(i), node_.attributes[1] > 1 ? 1 : 2);
+      operands.push_back(axes_.mask(in_[i], shape_of(i), {1}, constant(0, in_[i].dtype())));
+    }
+    return same_op(std::move(operands));
+  }
+
+  Value padded_reshape() const {
+    const Dims from = shape_of(0);
+    const Dims padded = axes_.capacities(shape_);
+    if (symbols_.factors(from) == symbols_.factors(shape_)) return reshape(in_[0], padded);
+    // Elements move between rows, so each is fetched by its row-major position.
+    if (from.empty() || shape_.empty()) throw CannotPad("a size that varies is reshaped away");
+    Values position;
+    for (int64_t axis = 0; axis < shape_.size(); ++axis) {
+      position.push_back(broadcast(axes_.positions(shape_[axis]), padded, {axis}));
+    }
+    const Value flat = PaddedAxes::from_digits(position, axes_.values(shape_));
+    Values source = PaddedAxes::to_digits(flat, axes_.values(from));
+    for (int64_t axis = 0; axis < from.size(); ++axis) {
+      source[axis] = axes_.slot_of(source[axis], from[axis]);
+    }
+    return gather(in_[0], all_axes(from.size()), source);
+  }
+
+  // The axes along which a window of `part` at `start` is not the whole of `whole`.
+  static Dims partial_axes(const Dims& whole, const Dims& part, const Dims& start) {
+    Dims partial;
+    for (int64_t axis = 0; axis < whole.size(); ++axis) {
+      if (start[axis] != 0 || part[axis] != whole[axis]) partial.push_back(axis);
+    }
+    return partial;
+  }
+
+  // XLA shifts a window that overhangs the end. Make room, so that a padded one never does.
+  Value with_room(const Value& x, const Dims& part, const Dims& start, const Dims& axes) const {
+    Dims room = x.shape();
+    for (const int64_t axis : axes) {
+      if (!is_symbol(part[axis])) continue;
+      const int64_t furthest = is_symbol(start[axis]) ? room[axis] : start[axis];
+      room[axis] = std::max(room[axis], furthest + axes_.capacity(part[axis]));
+    }
+    return resize(x, room);
+  }
+
+  Value window(const Value& x, const Dims& start, const Dims& shape) const {
+    return any_symbol(start) ? dynamic_slice(x, axes_.values(start), shape)
+                             : slice(x, start, shape);
+  }
+
+  Value padded_slice() const {
+    const Dims start = symbols_.offsets(&node_);
+    const Dims partial = partial_axes(shape_of(0), shape_, start);
+    const Value whole =
+        with_room(axes_.compact(in_[0], shape_of(0), partial), shape_, start, partial);
+    return axes_.spread(window(whole, start, axes_.capacities(shape_)), shape_, partial);
+  }
+
+  Value padded_update() const {
+    const Dims start = symbols_.offsets(&node_);
+    const Dims part_shape = shape_of(1);
+    const Dims partial = partial_axes(shape_, part_shape, start);
+    const Value whole =
+        with_room(axes_.compact(in_[0], shape_, partial), part_shape, start, partial);
+    Value part = axes_.compact(in_[1], part_shape, partial);
+    // The padding of the part must leave what lies beneath it.
+    for (const int64_t axis : partial) {
+      if (!is_symbol(part_shape[axis])) continue;
+      const Value inside = iota(part.shape(), axis, DType::S32) < axes_.value(part_shape[axis]);
+      part = where(inside, part, window(whole, start, part.shape()));
+    }
+    const Value updated = dynamic_update(whole, part, axes_.values(start));
+    return axes_.spread(resize(updated, axes_.capacities(shape_)), shape_, partial);
+  }
+
+  // Each part is written over the padding of those before it. Appending a fixed amount to a
+  // donated buffer therefore happens in place.
+  Value padded_concat() const {
+    const int64_t axis = node_.attributes[0];
+    Dims lengths;
+    for (int64_t i = 0; i < in_.size(); ++i) lengths.push_back(shape_of(i)[axis]);
+    if (!any_symbol(lengths)) return same_op(in_);
+
+    const Dims padded = axes_.capacities(shape_);
+    Dims room = padded;
+    for (const Term length : lengths.slice(1, lengths.size())) {
+      if (is_symbol(length))
+        room[axis] = std::max(room[axis], padded[axis] + axes_.capacity(length));
+    }
+    Value result = resize(axes_.compact(in_[0], shape_of(0), {axis}), room);
+    Values start(shape_.size(), axes_.value(0));
+    for (int64_t i = 1; i < in_.size(); ++i) {
+      start[axis] = start[axis] + axes_.value(lengths[i - 1]);
+      result = dynamic_update(result, axes_.compact(in_[i], shape_of(i), {axis}), start);
+    }
+    return axes_.spread(resize(result, padded), shape_, {axis});
+  }
+
+  Value padded_reverse() const {
+    Value result = in_[0];
+    for (const int64_t axis : node_.attributes) {
+      const Term size = shape_[axis];
+      if (is_symbol(size)) {
+        const Value mirrored = axes_.value(size) - 1 - axes_.positions(size);
+        result = gather(result, {axis}, {axes_.slot_of(mirrored, size)});
+      } else {
+        result = reverse(result, {axis});
+      }
+    }
+    return result;
+  }
+
+  // Padding gets the key that sorts last; stability keeps it behind elements with that key.
+  Value padded_sort() const {
+    const Dims axis{node_.attributes[0]};
+    const Value keys =
+        axes_.mask(in_[0], shape_, axis, sorts_last(in_[0].dtype(), node_.attributes[1] != 0));
+    const Value sorted =
+        same_op({axes_.compact(keys, shape_, axis), axes_.compact(in_[1], shape_, axis)});
+    return axes_.spread(sorted, shape_, axis);
+  }
+
+  // Both operands, since zero times NaN is NaN.
+  Value zero_contracted(int64_t operand) const {
+    const bool transposed = node_.attributes[operand] != 0;
+    const int64_t axis = shape_.size() - (transposed == (operand == 0) ? 2 : 1);
+    return axes_.mask(in_[operand], shape_of(operand), {axis}, constant(0, in_[operand].dtype()));
+  }
+
+  // Only the rows may vary. Once their padding comes last, it is in no group.
+  Value padded_ragged_matmul() const {
+    const bool by_rows = in_[1].rank() == 3;
+    require_fixed(shape_of(0), 1);
+    require_fixed(shape_of(1), by_rows ? 0 : 1);
+    require_fixed(shape_of(2), 0);
+    const auto rows = [&](int64_t i) {
+      return axes_.compact(axes_.mask(in_[i], shape_of(i), constant(0, node_.dtype)), shape_of(i));
+    };
+    return axes_.spread(same_op({rows(0), rows(1), in_[2]}), shape_);
+  }
+
+  Value padded_gather() const {
+    Values operands{in_[0]};
+    for (int64_t i = 1; i < in_.size(); ++i) {
+      operands.push_back(axes_.slot_of(in_[i], shape_of(0)[node_.attributes[i - 1]]));
+    }
+    return same_op(std::move(operands));
+  }
+
+  Value padded_scatter() const {
+    Values operands{in_[0], in_[1]};
+    for (int64_t i = 2; i < in_.size(); ++i) {
+      operands.push_back(axes_.slot_of(in_[i], shape_[node_.attributes[i - 1]]));
+    }
+    // An index of -1 drops the update.
+    operands[2] = axes_.mask(operands[2], shape_of(2), constant(-1, operands[2].dtype()));
+    return same_op(std::move(operands));
+  }
+
+  // Padded keys are left to the node, since a good kernel never reads them. Padding that the
+  // products run over is zeroed.
+  Value padded_attention() const {
+    const Dims query = shape_of(0);
+    const Dims key = shape_of(1);
+    if (query[1] != key[1] && (is_symbol(query[1]) || is_symbol(key[1]))) {
+      throw CannotPad("the number of grouped attention heads varies");
+    }
+    Values operands;
+    for (int64_t i = 0; i < in_.size(); ++i) {
+      const bool is_key_or_value = i == 1 || i == 2;
+      const Dims padded = is_key_or_value ? Dims{3} : all_axes(in_[i].rank());
+      const Value zeroed = axes_.mask(in_[i], shape_of(i), padded, constant(0, in_[i].dtype()));
+      operands.push_back(axes_.compact(zeroed, shape_of(i)));
+    }
+    Attention attention = Attention::of(node_, operands);
+    if (attention.bias) {
+      const Dims scores{query[0], query[1], query[2], key[2]};
+      for (int64_t axis = 0; axis < 4; ++axis) {
+        const Term size = shape_of(4)[axis];
+        if (size != 1 && size != scores[axis]) throw CannotPad("a mask broadcasts only at times");
+      }
+    }
+    if (is_symbol(key[2])) attention.key_count = axes_.value(key[2]);
+    return axes_.spread(attention.build(Attention::result_of(node_)), shape_);
+  }
+
+  const Node& node_;
+  const Values& in_;
+  const Symbols& symbols_;
+  const PaddedAxes& axes_;
+  Dims shape_;
+};
+
+}  // namespace
+
+Value pad(const Node& node, const Values& operands, const Symbols& symbols,
+          const PaddedAxes& axes) {
+  return Padder(node, operands, symbols, axes).run();
+}
+
+}  // namespace tpu::ir

@@ -1,0 +1,238 @@
+#include "torch/compile/compiled_graph.h"
+
+#include <ATen/Context.h>
+#include <c10/util/flat_hash_map.h>
+
+#include <bit>
+
+#include "ir/build/builder.h"
+#include "platform/target.h"
+#include "runtime/execute.h"
+#include "runtime/function.h"
+#include "torch/dispatch/call.h"
+#include "torch/tensor/allocator.h"
+#include "torch/tensor/convert.h"
+#include "torch/tensor/view.h"
+
+namespace tpu::device {
+namespace {
+
+using at::Tensor;
+using ir::Value;
+
+// With sizes that change, there is one for each size.
+constexpr size_t kMostSpecialisations = 64;
+
+c10::Storage new_storage(size_t bytes, c10::DeviceIndex device) {
+  return empty({static_cast<int64_t>(bytes)}, c10::kByte, device).storage();
+}
+
+// All of a tensor but its storage.
+struct Layout {
+  c10::ScalarType type;
+  c10::DimVector sizes, strides;
+  int64_t offset;
+  bool is_conj, is_neg;
+
+  explicit Layout(const Tensor& x)
+      : type(x.scalar_type()),
+        sizes(x.sizes()),
+        strides(x.strides()),
+        offset(x.storage_offset()),
+        is_conj(x.is_conj()),
+        is_neg(x.is_neg()) {}
+
+  Tensor over(c10::Storage storage) const {
+    const Tensor x = at::detail::make_tensor<c10::TensorImpl>(
+        std::move(storage), c10::DispatchKeySet(c10::DispatchKey::PrivateUse1),
+        c10::scalarTypeToTypeMeta(type));
+    x.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides, offset);
+    if (is_conj) x._set_conj(true);
+    if (is_neg) x._set_neg(true);
+    return x;
+  }
+};
+
+// Numbers the distinct storages of some tensors.
+class Storages {
+ public:
+  size_t number(const c10::Storage& storage) {
+    const auto [entry, added] = numbers_.emplace(storage.unsafeGetStorageImpl(), all.size());
+    if (added) all.push_back(storage);
+    return entry->second;
+  }
+
+  std::vector<c10::Storage> all;
+
+ private:
+  ska::flat_hash_map<const c10::StorageImpl*, size_t> numbers_;
+};
+
+bool is_part_of_storage(const Tensor& x) {
+  return x.numel() > 0 && extent(x) * x.element_size() < static_cast<int64_t>(x.storage().nbytes());
+}
+
+// All that a capture can depend on.
+Hash signature(const Operands& inputs, Storages& storages) {
+  Hash hash;
+  hash.add(static_cast<uint64_t>(matmul_precision()));
+  for (const c10::IValue& input : inputs) {
+    if (input.isTensor()) {
+      const Tensor& x = input.toTensor();
+      hash.add(static_cast<uint64_t>(x.scalar_type()))
+          .add_all(x.sizes())
+          .add_all(x.strides())
+          .add(x.storage_offset());
+      hash.add(storages.number(x.storage()))
+          .add(2 * x.device().index() + (x.is_conj() ? 1 : 0))
+          .add(x.is_neg() ? 1 : 0);
+    } else if (!input.isNone()) {
+      hash.add(input.isDouble() ? std::bit_cast<uint64_t>(input.toDouble())
+                                : input.toScalar().toLong());
+    }
+  }
+  for (const c10::Storage& storage : storages.all) {
+    hash.add(storage.nbytes());
+    if (const Value stored = slot_of(storage).get())
+      hash.add(static_cast<uint64_t>(stored.dtype())).add_all(stored.shape());
+  }
+  return hash;
+}
+
+}  // namespace
+
+struct CompiledGraph::Specialisation {
+  struct Output {
+    c10::IValue number;
+    std::optional<Layout> layout;
+    size_t storage;
+  };
+
+  c10::DeviceIndex device;
+  std::optional<runtime::Function> function;
+  // Storages are numbered: those of the inputs, and then these new ones.
+  std::vector<size_t> new_bytes, written;
+  std::vector<Output> outputs;
+  // The inputs that were donated to a kernel, and what reading them then throws.
+  std::vector<std::pair<size_t, std::exception_ptr>> donated;
+
+  Specialisation(const Operands& inputs, Storages& given, const Body& body,
+                 const pjrt::Options& flags) {
+    runtime::Capture capture;
+    Storages storages;
+    std::vector<Value> placeholders;
+    for (const c10::Storage& storage : given.all) {
+      const Value stored = slot_of(storage).get();
+      placeholders.push_back(stored ? runtime::Function::placeholder(stored.dtype(), stored.shape())
+                                    : Value());
+      storages.number(new_storage(storage.nbytes(), storage.device().index()));
+      slot_of(storages.all.back()).set(placeholders.back());
+    }
+    Operands stand_ins = inputs;
+    for (c10::IValue& input : stand_ins) {
+      if (input.isTensor())
+        input =
+            Layout(input.toTensor()).over(storages.all[given.number(input.toTensor().storage())]);
+    }
+
+    const Operands returned = body(stand_ins);
+    stand_ins.insert(stand_ins.end(), returned.begin(), returned.end());
+    device = common_device(stand_ins, "torch.compile").index();
+    for (const c10::IValue& output : returned) {
+      const bool is_tensor = output.isTensor() && output.toTensor().defined();
+      outputs.push_back(
+          is_tensor
+              ? Output{{}, Layout(output.toTensor()), storages.number(output.toTensor().storage())}
+              : Output{output});
+    }
+
+    std::vector<Value> results;
+    std::vector<bool> overwritten;
+    for (size_t i = 0; i < storages.all.size(); ++i) {
+      const std::exception_ptr failure = slot_of(storages.all[i]).failure();
+      const Value value = failure ? Value() : slot_of(storages.all[i]).get();
+      const bool is_new = i >= placeholders.size();
+      overwritten.push_back(failure ||
+                            (value && (is_new || value.node() != placeholders[i].node())));
+      if (is_new) new_bytes.push_back(storages.all[i].nbytes());
+      if (failure) donated.emplace_back(i, failure);
+      if (failure || !overwritten.back()) continue;
+      written.push_back(i);
+      results.push_back(value);
+    }
+    function.emplace(device, std::move(placeholders), overwritten, std::move(results), capture,
+                     flags);
+  }
+
+  Operands call(std::vector<c10::Storage> storages) const {
+    std::vector<runtime::Slot*> arguments, results;
+    for (const c10::Storage& storage : storages) arguments.push_back(&slot_of(storage));
+    for (const size_t bytes : new_bytes) storages.push_back(new_storage(bytes, device));
+    for (const size_t i : written) results.push_back(&slot_of(storages[i]));
+    function->call(arguments, results);
+    for (const auto& [i, failure] : donated) slot_of(storages[i]).spoil(failure);
+    Operands returned;
+    for (const Output& output : outputs)
+      returned.push_back(output.layout ? output.layout->over(storages[output.storage])
+                                       : output.number);
+    return returned;
+  }
+};
+
+CompiledGraph::CompiledGraph(std::vector<bool> movable, pjrt::Options flags)
+    : movable_(std::move(movable)),
+      flags_(std::move(flags)),
+      specialisations_(kMostSpecialisations) {}
+
+Operands CompiledGraph::call(Operands inputs, const Body& body) {
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    if (inputs[i].isTensor() && movable_.at(i) && is_part_of_storage(inputs[i].toTensor()))
+      inputs[i] = inputs[i].toTensor().clone();
+  }
+  // Left pending, the eager ops before the call would become part of its program's structure.
+  runtime::cut(common_device(inputs, "torch.compile").index());
+
+  Storages storages;
+  const Hash key = signature(inputs, storages);
+  std::unique_lock lock(mutex_);
+  std::shared_ptr<const Specialisation> chosen = specialisations_[key];
+  lock.unlock();
+  if (!chosen) {
+    chosen = std::make_shared<Specialisation>(inputs, storages, body, flags_);
+    lock.lock();
+    specialisations_[key] = chosen;
+    lock.unlock();
+  }
+  Operands outputs = chosen->call(std::move(storages.all));
+  if (runtime::eager_mode() == runtime::EagerMode::DeferNeverAndLaunchBlocking)
+    runtime::synchronize(chosen->device);
+  return outputs;
+}
+
+std::string export_stablehlo(const Operands& inputs, const Body& body) {
+  const runtime::Capture capture;
+  ir::Graph graph;
+  Operands stand_ins;
+  for (const c10::IValue& input : inputs) {
+    const Tensor& x = input.toTensor();
+    graph.parameters.push_back(
+        make(ir::Op::Parameter, to_dtype(x.scalar_type()), to_dims(x.sizes())));
+    stand_ins.emplace_back(to_tensor(graph.parameters.back(), -1));
+  }
+  for (const c10::IValue& output : body(stand_ins))
+    graph.results.push_back(read(output.toTensor()));
+  TORCH_CHECK_NOT_IMPLEMENTED(
+      capture.keys.empty(),
+      "export_stablehlo cannot export random numbers; call eval() on the model first");
+  graph = ir::rewrite(graph, [](const ir::Node& node, const ir::Values& operands) {
+    TORCH_CHECK_NOT_IMPLEMENTED(node.op != ir::Op::Data,
+                                "export_stablehlo met a tensor that is not a parameter, a buffer "
+                                "or an argument. Make it one");
+    if (node.op == ir::Op::Scalar)
+      return make(ir::Op::Constant, node.dtype, {}, {}, node.attributes);
+    return node.op == ir::Op::Check ? operands[0] : Value();
+  });
+  return target::Target{.platform = target::Platform::Tpu}.to_stablehlo(graph, {});
+}
+
+}  // namespace tpu::device

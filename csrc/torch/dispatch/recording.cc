@@ -1,0 +1,48 @@
+#include "torch/dispatch/recording.h"
+
+#include <torch/csrc/autograd/autograd.h>
+#include <torch/csrc/autograd/engine.h>
+
+#include "host/interrupt.h"
+#include "runtime/backend.h"
+#include "runtime/execute.h"
+#include "torch/tensor/allocator.h"
+#include "torch/tensor/convert.h"
+
+namespace tpu::device {
+
+void finish_op(c10::DeviceIndex device, uint32_t op) {
+  // The end of a backward pass is a cut: there the activations are gone, and a training loop
+  // that reads nothing still falls into the same programs.
+  thread_local int watched_pass = -1;
+  const int pass = torch::autograd::get_current_graph_task_id();
+  if (pass >= 0 && std::exchange(watched_pass, pass) != pass) {
+    // Python handles signals on the thread that waits for the pass, so this one just lets it go.
+    torch::autograd::Engine::get_default_engine().queue_callback(
+        [] { runtime::unless_interrupted(cut_all); });
+  }
+  translate_errors([&] { runtime::finish_op(device, op); });
+}
+
+// Each takes its tasks in order, so it is enough to give it one that holds nothing of Python's.
+void wait_for_autograd_threads() {
+  const c10::InferenceMode inference(false);
+  for (int device = 0; device < runtime::device_count(); ++device) {
+    const at::Tensor x =
+        empty({0}, c10::kFloat, static_cast<c10::DeviceIndex>(device)).requires_grad_();
+    try {
+      torch::autograd::grad({x.alias()}, {x}, {x.detach()});
+    } catch (const c10::Error&) {
+      return;  // The threads stayed in the parent of a fork.
+    }
+  }
+}
+
+void cut_all() {
+  if (!runtime::started() || runtime::in_bad_fork()) return;
+  for (int device = 0; device < runtime::device_count(); ++device) {
+    translate_errors([&] { runtime::cut(device); });
+  }
+}
+
+}  // namespace tpu::device

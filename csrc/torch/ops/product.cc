@@ -1,0 +1,193 @@
+// Products of matrices and vectors, and attention.
+#include <ATen/Context.h>
+#include <ATen/SDPBackend.h>
+#include <ATen/native/transformers/attention.h>
+#include <ATen/ops/_addmm_activation_meta.h>
+#include <ATen/ops/addmm_meta.h>
+#include <ATen/ops/addmv_meta.h>
+#include <ATen/ops/baddbmm_meta.h>
+#include <ATen/ops/bmm_meta.h>
+#include <ATen/ops/gelu.h>
+#include <ATen/ops/mm_meta.h>
+
+#include <cmath>
+
+#include "torch/ops/common.h"
+
+namespace tpu::ops {
+namespace {
+
+Value times(V a, V b) { return matmul(a, b, matmul_precision()); }
+
+// With a beta of zero, NaN in `addend` is ignored.
+Value add_product(V addend, V product, const Scalar& beta, const Scalar& alpha) {
+  if (beta.isBoolean() ? !beta.toBool() : beta.equal(0)) return scaled(product, alpha);
+  return scaled(product, alpha) + scaled(convert(addend, product.dtype()), beta);
+}
+
+Value multiply_add(V addend, V a, V b, const Scalar& beta, const Scalar& alpha) {
+  return add_product(addend, times(a, b), beta, alpha);
+}
+
+// The forms with `out_dtype` can keep the float32 sums of narrow floats.
+template <int64_t kRank>
+Value product_as(V a, V b, c10::ScalarType type) {
+  TORCH_CHECK(a.rank() == kRank && b.rank() == kRank, current_origin(), " expected two ", kRank,
+              "D tensors, but got sizes ", to_sizes(a.shape()), " and ", to_sizes(b.shape()));
+  TORCH_CHECK(to_dtype(type) == a.dtype() || to_dtype(type) == wide(a.dtype()), current_origin(),
+              ": out_dtype must be the same as input dtype or fp32 for fp16/bf16 inputs, but got ",
+              type);
+  return convert(times(a, b), to_dtype(type));
+}
+
+template <int64_t kRank>
+Value multiply_add_as(V addend, V a, V b, c10::ScalarType type, const Scalar& beta,
+                      const Scalar& alpha) {
+  const Value checked = product_as<kRank>(a, b, type);
+  return convert(multiply_add(broadcast_to(addend, checked.shape()), a, b, beta, alpha),
+                 to_dtype(type));
+}
+
+Value dot(V a, V b) {
+  TORCH_CHECK(a.rank() == 1 && b.rank() == 1, "1D tensors expected, but got ", a.rank(), "D and ",
+              b.rank(), "D tensors");
+  return convert(reshape(times(unsqueeze(a, 0), unsqueeze(b, 1)), {}), a.dtype());
+}
+
+// A matrix is cut into groups at `ends`: the first along its rows, the second along its columns,
+// or both along the axis that they share.
+Value grouped_product(V a, V b, V ends, V bias, std::optional<c10::ScalarType> type) {
+  TORCH_CHECK(a.rank() == 2 || a.rank() == 3, "mat_a has to be 2 or 3d");
+  TORCH_CHECK(b.rank() == 2 || b.rank() == 3, "mat_b has to be 2 or 3d");
+  TORCH_CHECK(a.size(-1) == b.size(-2), "contraction dimension of mat_a and mat_b must match");
+  TORCH_CHECK(
+      static_cast<bool>(ends) == (a.rank() == 2 || b.rank() == 2),
+      "Have to provide offsets if there is a 2d matrix, or no offset if both matrices are 3d");
+  TORCH_CHECK(!bias, "Bias not supported yet");
+  TORCH_CHECK(!type || to_dtype(*type) == a.dtype(),
+              "Grouped gemm output dtype must match `mat_a` dtype");
+  if (!ends) return convert(times(a, b), a.dtype());
+  TORCH_CHECK(ends.rank() == 1, "offs has to be 1D");
+  TORCH_CHECK(ends.dtype() == DType::S32, "Offsets have to be int32");
+
+  const bool by_columns = a.rank() == 3;
+  const int64_t length = by_columns ? b.size(1) : b.rank() == 3 ? a.size(0) : b.size(0);
+  const Value sizes = ends - extend(ends, 0, 1, -1, constant(0, DType::S32));
+  const Value invalid = (sizes < 0) | (ends > size_like(ends, length));
+  // The check is not reported until a read, so meanwhile the kernels get something harmless.
+  const Value checked = check(where(amax(invalid), 0, sizes), invalid, Violation::IndexOutOfRange);
+  const auto product = [&](V x, V y) { return ragged_matmul(x, y, checked, matmul_precision()); };
+  if (by_columns) return swap_last_axes(product(swap_last_axes(b), swap_last_axes(a)));
+  return product(b.rank() == 3 ? a : swap_last_axes(a), b);
+}
+
+// What the attention node does not cover, PyTorch composes from other ops.
+int64_t choose_attention(const Tensor& query, const Tensor& key, const Tensor& value,
+                         const std::optional<Tensor>& mask, double dropout, bool causal,
+                         std::optional<double> /*scale*/, bool grouped) {
+  // The fused op has no rules for torch.func.
+  const auto is_transformed = [](const Tensor& x) {
+    return x.key_set().has_any(c10::DispatchKeySet(
+        {c10::DispatchKey::FuncTorchBatched, c10::DispatchKey::FuncTorchGradWrapper}));
+  };
+  const auto is_plain = [&](const Tensor& x) {
+    return !x.is_nested() && !is_transformed(x) && x.dim() == 4 && x.sym_numel() != 0 &&
+           x.sym_size(0) == query.sym_size(0) && x.is_floating_point();
+  };
+  const bool masked = mask && mask->defined();
+  const bool fused =
+      at::globalContext().userEnabledOverrideableSDP() && dropout == 0 && is_plain(query) &&
+      is_plain(key) && is_plain(value) && key.sym_size(1) == value.sym_size(1) &&
+      (grouped || query.sym_size(1) == key.sym_size(1)) &&
+      !(masked && (causal || mask->dim() > 4 || mask->requires_grad() || is_transformed(*mask)));
+  return static_cast<int64_t>(fused ? at::SDPBackend::overrideable : at::SDPBackend::math);
+}
+
+Attention attention_of(V query, V key, V value, Value bias, bool causal,
+                       std::optional<double> scale) {
+  while (bias && bias.rank() < 4) bias = unsqueeze(bias, 0);
+  const double factor = scale.value_or(1 / std::sqrt(static_cast<double>(query.size(-1))));
+  return {.query = query,
+          .key = key,
+          .value = value,
+          .scale = scalar(factor, wide(query.dtype())),
+          .bias = std::move(bias),
+          .ahead = causal ? 0 : Attention::kUnlimited,
+          .precision = matmul_precision()};
+}
+
+Call::Returns attend(Call& call, V query, V key, V value, V bias, double dropout, bool causal,
+                     bool /*return_debug_mask*/, std::optional<double> scale) {
+  TORCH_CHECK_NOT_IMPLEMENTED(dropout == 0, "fused attention on device \"tpu\" has no dropout");
+  const Attention attention = attention_of(query, key, value, bias, causal, scale);
+  const auto result = [&](Attention::Result which) {
+    return to_tensor(attention.build(which), call.device());
+  };
+  const Tensor unused = to_tensor(zeros({0}, DType::S64), call.device());
+  return {result(Attention::Result::Output),
+          result(Attention::Result::LogSumExp),
+          unused,
+          unused,
+          query.size(2),
+          key.size(2),
+          unused,
+          unused,
+          Tensor()};
+}
+
+Values attend_backward(Call& call, V grad, V query, V key, V value, V bias,
+                       std::array<bool, 4> wanted, V output, V log_sum_exp) {
+  constexpr size_t kCausal = 13, kScale = 16;
+  Attention attention = attention_of(query, key, value, bias, call.argument(kCausal).toBool(),
+                                     call.argument(kScale).toOptional<double>());
+  attention.output = output;
+  attention.log_sum_exp = log_sum_exp;
+  attention.output_grad = grad;
+  TORCH_CHECK_NOT_IMPLEMENTED(!wanted[3],
+                              "fused attention on device \"tpu\" gives no gradient for its mask");
+  using enum Attention::Result;
+  return {attention.build(QueryGrad), attention.build(KeyGrad), attention.build(ValueGrad),
+          Value()};
+}
+
+const OpFamily kProduct([] {
+  structured<structured_mm>("mm", times);
+  structured<structured_bmm>("bmm", times);
+  structured<structured_addmm>("addmm", multiply_add);
+  structured<structured_baddbmm>("baddbmm", multiply_add);
+  structured<structured_addmv>(
+      "addmv", [](V addend, V matrix, V vector, const Scalar& beta, const Scalar& alpha) {
+        return add_product(addend, flatten(times(matrix, unsqueeze(vector, 1))), beta, alpha);
+      });
+  structured<structured__addmm_activation>(
+      "_addmm_activation", [](const Tensor& addend, const Tensor& a, const Tensor& b,
+                              const Scalar& beta, const Scalar& alpha, bool gelu) {
+        const Tensor y = addend.addmm(a, b, beta, alpha);
+        return gelu ? at::gelu(y) : y.relu();
+      });
+  lower("addbmm", [](V addend, V a, V b, const Scalar& beta, const Scalar& alpha) {
+    TORCH_CHECK(a.rank() == 3 && b.rank() == 3, "batch1 and batch2 must be 3D tensors");
+    const Value total = sum(times(a, b), {0});
+    return convert(add_product(broadcast_to(addend, total.shape()), total, beta, alpha), a.dtype());
+  });
+  lower("mm.dtype", product_as<2>);
+  lower("bmm.dtype", product_as<3>);
+  lower("addmm.dtype", multiply_add_as<2>);
+  lower("baddbmm.dtype", multiply_add_as<3>);
+  lower("_grouped_mm", grouped_product);
+  lower("dot", dot);
+  lower("vdot", [](V a, V b) { return dot(conj(a), b); });
+
+  at::native::_fused_sdp_choice_stub.set_privateuse1_dispatch_ptr(choose_attention);
+  lower("_fused_sdp_choice", [](const Tensor& query, const Tensor& key, const Tensor& value,
+                                const std::optional<Tensor>& mask, double dropout, bool causal,
+                                std::optional<double> scale, bool grouped) {
+    return Call::Returns{
+        choose_attention(query, key, value, mask, dropout, causal, scale, grouped)};
+  });
+  lower("_scaled_dot_product_fused_attention_overrideable", attend);
+  lower("_scaled_dot_product_fused_attention_overrideable_backward", attend_backward);
+});
+
+}  // namespace
+}  // namespace tpu::ops

@@ -1,0 +1,104 @@
+// What the ops that are defined in Python record: Pallas kernels, and attention with a pattern.
+#include <pybind11/stl.h>
+#include <torch/csrc/utils/pybind.h>
+
+#include "ir/build/builder.h"
+#include "lower/foreign.h"
+#include "platform/tpu/flash.h"
+#include "platform/tpu/verify.h"
+#include "runtime/data.h"
+#include "torch/dispatch/call.h"
+#include "torch/dispatch/recording.h"
+#include "torch/ops/common.h"
+#include "torch/python/bindings.h"
+#include "torch/tensor/allocator.h"
+#include "torch/tensor/view.h"
+
+namespace tpu::python {
+namespace {
+
+using at::Tensor;
+using Tensors = std::vector<Tensor>;
+using Types = std::vector<std::pair<c10::ScalarType, std::vector<int64_t>>>;
+
+Tensors record(const char* name, const Tensors& inputs,
+               const std::function<ir::Values(const ir::Values&)>& build) {
+  const ir::OriginScope origin(name);
+  const c10::DeviceIndex index = device::common_device({c10::IValue(inputs)}, name).index();
+  ir::Values operands;
+  for (const Tensor& input : inputs) operands.push_back(device::read(input));
+  Tensors outputs;
+  for (const ir::Value& result : build(operands))
+    outputs.push_back(device::to_tensor(result, index));
+  operands = {};
+  device::finish_op(index, static_cast<uint32_t>(Hash().add(name).word()));
+  return outputs;
+}
+
+void define_foreign(int64_t id, const std::string& for_tpu, const std::string& portable,
+                    double flops) {
+  target::define_foreign(id, {for_tpu, portable, flops});
+}
+
+Tensors call_foreign(int64_t id, const Tensors& inputs, const Types& outputs,
+                     const std::vector<int64_t>& donated) {
+  std::vector<ir::Type> types;
+  for (const auto& [type, sizes] : outputs)
+    types.push_back({device::to_dtype(type), device::to_dims(sizes)});
+  return record("a JAX function", inputs, [&](const ir::Values& operands) {
+    // Once nothing else holds its buffer, the program may reuse it.
+    for (const int64_t i : donated) {
+      if (!inputs.at(i).is_privateuseone() || !device::covers_storage(inputs[i])) continue;
+      device::slot_of(inputs[i].storage())
+          .spoil(std::make_exception_ptr(Error(ErrorKind::Runtime,
+                                               "this tensor was donated to a kernel "
+                                               "(donate_argnums), so it has no values any more")));
+    }
+    return ir::call(id, operands, types);
+  });
+}
+
+// `inputs` are the query, key and value; then any segments of the queries and of the keys; and for
+// the gradients the output, its log-sum-exp and its gradient.
+Tensors attend(const Tensors& inputs, bool has_segments, double scale,
+               std::optional<int64_t> behind, std::optional<int64_t> ahead) {
+  return record("splash_sdpa", inputs, [&](const ir::Values& in) -> ir::Values {
+    using enum ir::Attention::Result;
+    constexpr int64_t kUnlimited = ir::Attention::kUnlimited;
+    ir::Attention attention{.query = in[0],
+                            .key = in[1],
+                            .value = in[2],
+                            .scale = ir::scalar(scale, wide(in[0].dtype())),
+                            .behind = std::min(behind.value_or(kUnlimited), kUnlimited),
+                            .ahead = std::min(ahead.value_or(kUnlimited), kUnlimited),
+                            .precision = ops::matmul_precision()};
+    if (has_segments) {
+      attention.query_segments = ir::convert(in[3], ir::DType::S32);
+      attention.key_segments = ir::convert(in[4], ir::DType::S32);
+    }
+    const int64_t next = has_segments ? 5 : 3;
+    if (in.size() == next) return {attention.build(Output), attention.build(LogSumExp)};
+    attention.output = in[next];
+    attention.log_sum_exp = in[next + 1];
+    attention.output_grad = in[next + 2];
+    return {attention.build(QueryGrad), attention.build(KeyGrad), attention.build(ValueGrad)};
+  });
+}
+
+int64_t take_verified_temporary_bytes() {
+  const std::scoped_lock lock(runtime::launch_mutex());
+  return runtime::Verifier::take_most_temporary_bytes();
+}
+
+}  // namespace
+
+void bind_kernels(py::module_& module) {
+  module.def("define_foreign", define_foreign);
+  module.def("call_foreign", unlocked(call_foreign));
+  module.def("attend", unlocked(attend));
+  module.def("set_flash_mode",
+             [](int mode) { target::set_flash_mode(static_cast<target::FlashMode>(mode)); });
+  module.def("take_verified_temporary_bytes", unlocked(take_verified_temporary_bytes));
+}
+
+}  // namespace tpu::python

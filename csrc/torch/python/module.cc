@@ -1,0 +1,126 @@
+// torch_tpu._C. All of it is private; src/torch_tpu holds the public interface.
+#include <pybind11/stl.h>
+#include <torch/csrc/Generator.h>
+
+#include "diagnostics/metrics.h"
+#include "host/interrupt.h"
+#include "platform/cpu/kernels/kernels.h"
+#include "platform/tpu/flash.h"
+#include "platform/tpu/flash_exporter.h"
+#include "programs/chooser.h"
+#include "runtime/backend.h"
+#include "runtime/data.h"
+#include "runtime/execute.h"
+#include "torch/device/generator.h"
+#include "torch/device/guard.h"
+#include "torch/dispatch/recording.h"
+#include "torch/dispatch/registration.h"
+#include "torch/python/bindings.h"
+
+namespace tpu::python {
+namespace {
+
+void tell_python(const runtime::Report& report) {
+  const py::gil_scoped_acquire lock;
+  const bool compiled = report.kind == runtime::Report::Kind::Compilation;
+  py::module_::import("torch_tpu._reports").attr(compiled ? "compiled" : "warn")(report.text);
+}
+
+void handle_signals() {
+  const py::gil_scoped_acquire lock;
+  if (PyErr_CheckSignals() != 0) throw py::error_already_set();
+}
+
+void register_backend(std::map<std::string, std::string> plugins,
+                      std::vector<std::string> flash_command,
+                      std::vector<std::string> flash_files) {
+  runtime::installation() = {std::move(plugins), cpu_kernels::handlers(), std::move(flash_command),
+                             std::move(flash_files)};
+  target::set_flash_exporter(runtime::export_flash_kernel);
+  runtime::set_report_listener(tell_python);
+  runtime::set_signal_handler(handle_signals);
+  device::register_backend();
+}
+
+// XLA's threads must be idle before the C++ runtime is torn down under them. Work that the user
+// interrupted is not waited for: the process then leaves once Python has, and tears nothing down.
+void shut_down() {
+  runtime::set_report_listener(nullptr);
+  if (!runtime::started() || runtime::in_bad_fork()) return;
+  device::wait_for_autograd_threads();
+  bool busy = runtime::has_detached_work();
+  for (int device = 0; device < runtime::device_count(); ++device) {
+    runtime::LaunchQueue& queue = runtime::LaunchQueue::of(device);
+    const runtime::LaunchPtr newest = queue.newest();
+    if (runtime::was_ever_interrupted() && newest && !newest->finished()) {
+      busy = true;
+    } else {
+      queue.forget_errors();
+    }
+  }
+  const auto leave = [](int status, void* /*unused*/) {
+    std::fflush(nullptr);
+    std::_Exit(status);
+  };
+  if (busy) on_exit(leave, nullptr);
+}
+
+py::dict metrics() {
+  py::dict counters;
+#define TPU_COUNTER(name) counters[#name] = runtime::metrics().name.load();
+  TPU_FOR_EACH_COUNTER(TPU_COUNTER)
+#undef TPU_COUNTER
+  counters["compile_seconds"] = runtime::metrics().compile_seconds.load();
+  return counters;
+}
+
+std::string device_kind(c10::DeviceIndex index) {
+  const runtime::Backend& backend = runtime::Backend::get();
+  return backend.client().device_kind(backend.device(device::resolve_device(index)));
+}
+
+void set_padding_mode(int mode) {
+  const std::scoped_lock lock(runtime::launch_mutex());
+  runtime::Chooser::get().set_padding_mode(static_cast<runtime::PaddingMode>(mode));
+}
+
+void forget_programs() {
+  const std::scoped_lock lock(runtime::launch_mutex());
+  runtime::Chooser::get().clear();
+}
+
+}  // namespace
+
+PYBIND11_MODULE(TPU_MODULE, module) {
+  bind_compile(module);
+  bind_distributed(module);
+  bind_kernels(module);
+  bind_planner(module);
+  module.def("cache_bytes", unlocked(runtime::settings::cache_bytes));
+  module.def("register_backend", register_backend);
+  module.def("refuse_other_layouts", device::refuse_other_layouts);
+  module.def("shut_down", unlocked(shut_down));
+  module.def("cache_directory", [] {
+    return without_lock([] { return runtime::settings::cache_directory().value_or("").string(); });
+  });
+  module.def("platform", unlocked(runtime::platform_name));
+  module.def("started", runtime::started);
+  module.def("in_bad_fork", runtime::in_bad_fork);
+  module.def("device_count", runtime::device_count);
+  module.def("current_device", device::current_device);
+  module.def("device_kind", unlocked(device_kind));
+  module.def("default_generator", [](c10::DeviceIndex index) {
+    return py::reinterpret_steal<py::object>(THPGenerator_Wrap(device::default_generator(index)));
+  });
+  module.def("cut", unlocked(device::cut_all));
+  module.def("metrics", metrics);
+  module.def("eager_mode", [] { return static_cast<int>(runtime::eager_mode()); });
+  module.def("set_eager_mode",
+             [](int mode) { runtime::set_eager_mode(static_cast<runtime::EagerMode>(mode)); });
+  module.def("setting_names", runtime::settings::names);
+  module.def("log_compiles", runtime::settings::log_compiles);
+  module.def("set_padding_mode", unlocked(set_padding_mode));
+  module.def("forget_programs", unlocked(forget_programs));
+}
+
+}  // namespace tpu::python

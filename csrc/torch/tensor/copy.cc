@@ -1,0 +1,174 @@
+// Copies in every direction. Conversions between dtypes and layouts happen on the host when
+// one side is there, so that loading and reading compile nothing.
+#include <ATen/EmptyTensor.h>
+#include <ATen/ExpandUtils.h>
+#include <ATen/MemoryOverlap.h>
+#include <torch/library.h>
+
+#include "runtime/cut_policy.h"
+#include "runtime/data.h"
+#include "runtime/execute.h"
+#include "runtime/executors/capture.h"
+#include "torch/dispatch/recording.h"
+#include "torch/dispatch/registration.h"
+#include "torch/tensor/allocator.h"
+#include "torch/tensor/convert.h"
+#include "torch/tensor/view.h"
+
+namespace tpu::device {
+namespace {
+
+using at::Tensor;
+
+constexpr const char* kCopy = "aten::copy_";
+constexpr uint32_t kCopyId = 0;
+
+bool is_plain(const Tensor& tensor) { return !tensor.is_conj() && !tensor.is_neg(); }
+
+bool same_layout(const Tensor& a, const Tensor& b) {
+  return a.scalar_type() == b.scalar_type() && a.sizes() == b.sizes() && is_plain(a) &&
+         is_plain(b) && (a.strides() == b.strides() || (a.is_contiguous() && b.is_contiguous()));
+}
+
+// Gives the whole of `destination`, a tensor that covers its storage, the contents of `source`.
+void upload_whole(const Tensor& source, const Tensor& destination) {
+  Tensor staged = source;
+  if (!same_layout(source, destination)) {
+    staged = at::detail::empty_strided_cpu(destination.sizes(), destination.strides(),
+                                           destination.scalar_type());
+    staged.copy_(source);
+  }
+  runtime::Slot& slot = slot_of(destination.storage());
+  slot.set(runtime::upload(slot.device(), staged.const_data_ptr(), to_dtype(staged.scalar_type()),
+                           stored_shape(destination)));
+  runtime::CutPolicy::of(slot.device()).record_upload(static_cast<int64_t>(staged.nbytes()));
+}
+
+// The buffer of a tensor's storage, or nothing if it was never written.
+ir::Value finished_value(const Tensor& tensor) {
+  runtime::Capture::forbid_read();
+  const runtime::Slot& slot = slot_of(tensor.storage());
+  while (true) {
+    // A value in hand during the cut would keep its inputs from being donated.
+    if (ir::Value value = slot.get(); !value || runtime::is_ready(value)) return value;
+    runtime::cut(slot.device());
+  }
+}
+
+// A contiguous copy of `view`, made by a program of its own so that the one that computes its
+// storage is the same whichever part is read.
+Tensor extract(const Tensor& view) {
+  finished_value(view);
+  return to_tensor(read(view), view.device().index());
+}
+
+// A CPU tensor with the same sizes, strides and offset, over a copy of the whole storage.
+Tensor mirror(const Tensor& source, const ir::Value& stored) {
+  const auto bytes = static_cast<int64_t>(source.storage().nbytes());
+  const Tensor memory = at::detail::empty_cpu({bytes}, c10::kByte);
+  if (stored) {
+    runtime::download(stored, memory.mutable_data_ptr());
+  } else {
+    memory.zero_();
+  }
+  Tensor host = at::detail::empty_cpu({0}, source.scalar_type());
+  host.unsafeGetTensorImpl()->set_storage_keep_dtype(memory.storage());
+  host = host.as_strided(source.sizes(), source.strides(), source.storage_offset());
+  host._set_conj(source.is_conj());
+  host._set_neg(source.is_neg());
+  return host;
+}
+
+void download(const Tensor& source, const Tensor& destination) {
+  // Up to here, fetching too much costs less than running a program to pick the view.
+  constexpr size_t kSmallBytes = 256 << 10;
+  if (source.storage().nbytes() > std::max(kSmallBytes, 2 * source.nbytes())) {
+    download(extract(source), destination);
+    return;
+  }
+  const ir::Value stored = finished_value(source);
+  if (stored && covers_storage(source) && same_layout(source, destination)) {
+    runtime::download(stored, destination.mutable_data_ptr());
+  } else {
+    destination.copy_(mirror(source, stored));
+  }
+}
+
+// What `source` holds, as a value of `device`.
+ir::Value fetch(const Tensor& source, c10::ScalarType type, c10::Device device) {
+  if (source.device() == device || (source.is_cpu() && source.numel() == 1)) {
+    return read(source, to_dtype(type));
+  }
+  if (source.is_privateuseone()) {
+    const Tensor whole = extract(source);
+    return runtime::copy_to_device(finished_value(whole), device.index());
+  }
+  const Tensor staged = empty(source.sizes(), type, device.index());
+  upload_whole(source, staged);
+  return read(staged);
+}
+
+Tensor copy_from(const Tensor& source, const Tensor& destination, bool /*non_blocking*/) {
+  at::assert_no_internal_overlap(destination);
+  if (source.sizes() != destination.sizes()) {
+    const auto sizes = at::infer_size_dimvector(destination.sizes(), source.sizes());
+    TORCH_CHECK(destination.sizes() == sizes, "output with shape ", destination.sizes(),
+                " doesn't match the broadcast shape ", c10::IntArrayRef(sizes));
+  }
+  if (destination.numel() == 0) return destination;
+  if (source.is_complex() && !destination.is_complex() && destination.scalar_type() != c10::kBool) {
+    TORCH_WARN_ONCE("Casting complex values to real discards the imaginary part");
+  }
+  const ir::OriginScope origin(kCopy);
+  translate_errors([&] {
+    if (!destination.is_privateuseone()) {
+      destination.is_cpu() ? download(source, destination) : void(destination.copy_(source.cpu()));
+    } else if (!source.is_privateuseone() && !source.is_cpu()) {
+      destination.copy_(source.cpu());
+    } else if (source.is_cpu() && source.numel() == destination.numel() && is_plain(destination) &&
+               covers_storage(destination)) {
+      upload_whole(source, destination);
+    } else {
+      if (source.device() == destination.device())
+        at::assert_no_partial_overlap(destination, source);
+      write(destination, fetch(source, destination.scalar_type(), destination.device()));
+      finish_op(destination.device().index(), kCopyId);
+    }
+  });
+  return destination;
+}
+
+// Unlike _copy_from, this sees conjugated and negated views as they are.
+Tensor& copy_into(Tensor& self, const Tensor& source, bool non_blocking) {
+  TORCH_CHECK(!self._is_zerotensor(),
+              "ZeroTensors are immutable. Please materialize the tensor using `.clone()`");
+  if (source._is_zerotensor()) return self.zero_();
+  if (!self.is_same(source)) copy_from(source, self, non_blocking);
+  return self;
+}
+
+Tensor copy_from_and_resize(const Tensor& source, const Tensor& destination) {
+  return copy_from(source, destination.resize_(source.sizes()), false);
+}
+
+c10::Scalar local_scalar(const Tensor& self) {
+  TORCH_CHECK(self.numel() > 0, "cannot read a number from an empty tensor");
+  const Tensor host = at::detail::empty_cpu({}, self.scalar_type());
+  copy_from(self.dim() == 0 ? self : self.as_strided({}, {}), host, false);
+  return host.item();
+}
+
+// A clone already shares its value until one of the two is written.
+Tensor lazy_clone(const Tensor& self) { return self.clone(); }
+
+}  // namespace
+
+void register_copy_ops(torch::Library& aten) {
+  aten.impl("copy_", copy_into);
+  aten.impl("_copy_from", copy_from);
+  aten.impl("_copy_from_and_resize", copy_from_and_resize);
+  aten.impl("_local_scalar_dense", local_scalar);
+  aten.impl("_lazy_clone", lazy_clone);
+}
+
+}  // namespace tpu::device
