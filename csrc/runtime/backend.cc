@@ -9,7 +9,7 @@
 #include "host/settings.h"
 #include "pjrt/compile_options.h"
 #include "platform/cpu/block_cache.h"
-#include "platform/tpu/verify.h"
+#include "platform/tpu/compiler.h"
 #include "support/error.h"
 
 namespace tpu::runtime {
@@ -167,7 +167,7 @@ const Backend& Backend::get() {
   const std::scoped_lock lock(mutex);
   if (!started()) {
     settings::validate();
-    if (const auto chip = settings::verify()) Verifier::validate(*chip);
+    if (const auto chip = settings::verify()) TpuCompiler::validate(*chip);
     settled = numbering();
     instance = new Backend(platform_name());
     pthread_atfork(nullptr, nullptr, [] { forked = true; });

@@ -2,14 +2,14 @@
 
 #include <unordered_set>
 
-#include "collectives/lockstep.h"
+#include "collectives/agreement.h"
 #include "diagnostics/metrics.h"
-#include "platform/tpu/verify.h"
+#include "platform/tpu/compiler.h"
 #include "runtime/backend.h"
-#include "runtime/data.h"
-#include "runtime/execute.h"
+#include "runtime/buffer.h"
+#include "runtime/cut.h"
 #include "runtime/executors/capture.h"
-#include "runtime/executors/rehearsal.h"
+#include "runtime/executors/dry_run.h"
 #include "runtime/slot.h"
 
 namespace tpu::runtime {
@@ -52,7 +52,7 @@ Recipe recipe_of(Collective collective, ir::DType dtype, const ir::Dims& shape, 
 void verify_once(const Recipe& recipe) {
   static auto& verified = *new std::unordered_set<Hash>;
   const std::scoped_lock lock(launch_mutex());
-  const Verifier* verifier = Verifier::get();
+  const TpuCompiler* verifier = TpuCompiler::get();
   if (verifier == nullptr) return;
   const Hash key = Hash(recipe.key).add(verifier->chip());
   if (verified.contains(key)) return;
@@ -65,11 +65,11 @@ Value run_on_devices(int device, Group& group, const Collective& collective, con
   Numbers ranks, devices;
   for (const int member : members) {
     ranks.push_back(group.ranks().at(member));
-    if (Rehearsal::current() == nullptr) devices.push_back(group.device_id(member));
+    if (DryRun::current() == nullptr) devices.push_back(group.device_id(member));
   }
   const Recipe recipe = recipe_of(collective, x.dtype(), x.shape(), ranks, devices);
   std::unique_lock lock(launch_mutex());
-  if (Rehearsal* rehearsal = Rehearsal::current()) return rehearsal->launch(device, recipe);
+  if (DryRun* dry_run = DryRun::current()) return dry_run->launch(device, recipe);
   const ProgramPtr program =
       ProgramCache::get().find_or_compile(recipe, str("a collective of ", x.shape()));
   if (data_of(x.node()).allocation->shape() != x.shape()) repad(x.node(), x.shape());
@@ -85,7 +85,7 @@ Value run_on_devices(int device, Group& group, const Collective& collective, con
                                                         std::vector<const ir::Node*>()));
   const ir::Dims& shape = program->result_shapes[0];
   return make_data(std::make_shared<Allocation>(std::move(buffers[0]), device, x.dtype(), shape),
-                   x.dtype(), shape, data_of(x.node()).doubts);
+                   x.dtype(), shape, data_of(x.node()).pending_checks);
 }
 
 Value run_on_hosts(int device, Group& group, const Collective& collective, const Value& x) {
@@ -98,14 +98,14 @@ Value run_on_hosts(int device, Group& group, const Collective& collective, const
   require_same_collective(group, collective, x);
   group.carry(collective, x.dtype(), operand, result);
   Value value = upload(device, result.data(), x.dtype(), type.shape());
-  data_of(value.node()).doubts = data_of(x.node()).doubts;
+  data_of(value.node()).pending_checks = data_of(x.node()).pending_checks;
   return value;
 }
 
 }  // namespace
 
 bool has_interconnect(const Group& group) {
-  return group.is_local() || Rehearsal::current() != nullptr ||
+  return group.is_local() || DryRun::current() != nullptr ||
          Backend::get().target().platform == target::Platform::Tpu;
 }
 
@@ -116,7 +116,7 @@ bool fusing() {
   if (open_regions == 0) return false;
   const target::Target& target = Backend::get().target();
   return target.platform == target::Platform::Tpu || target.cpu_kernels ||
-         Rehearsal::current() != nullptr;
+         DryRun::current() != nullptr;
 }
 
 Value run_alone(int device, Group& group, const Collective& collective, Value x) {

@@ -2,7 +2,7 @@
 //
 // XLA merges and reorders the collectives of one program, so ranks whose programs differ could
 // deadlock. Each collective is therefore a program of its own, unless the user has promised that
-// all ranks run the same code; see collectives/lockstep.h.
+// all ranks run the same code; see collectives/agreement.h.
 #pragma once
 
 #include "collectives/group.h"

@@ -4,8 +4,8 @@
 
 #include "diagnostics/metrics.h"
 #include "host/interrupt.h"
-#include "runtime/data.h"
-#include "runtime/executors/rehearsal.h"
+#include "runtime/buffer.h"
+#include "runtime/executors/dry_run.h"
 #include "runtime/invocation.h"
 #include "shapes/close.h"
 #include "support/error.h"
@@ -84,9 +84,9 @@ void Function::call(const std::vector<Slot*>& arguments, const std::vector<Slot*
                   "another thread wrote to an input of a compiled graph while it was being called");
       inputs.push_back(input.node());
     }
-    Rehearsal* rehearsal = Rehearsal::current();
+    DryRun* dry_run = DryRun::current();
     std::optional<Invocation> invocation;
-    if (rehearsal == nullptr) invocation.emplace(device_, *trace_, inputs, scalars, flags_);
+    if (dry_run == nullptr) invocation.emplace(device_, *trace_, inputs, scalars, flags_);
 
     const PendingSlots slots(device_);
     std::vector<bool> donatable = trace_->donatable();
@@ -96,7 +96,7 @@ void Function::call(const std::vector<Slot*>& arguments, const std::vector<Slot*
     }
     const std::vector<Value> outputs =
         invocation ? invocation->launch(donatable)
-                   : rehearsal->launch(device_, *trace_, inputs, donatable, flags_);
+                   : dry_run->launch(device_, *trace_, inputs, donatable, flags_);
     for (size_t i = 0; i < results.size(); ++i) slots.set(*results[i], outputs[output_of_[i]]);
   });
   deliver_reports();

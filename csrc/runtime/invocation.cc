@@ -1,11 +1,11 @@
 #include "runtime/invocation.h"
 
-#include "collectives/lockstep.h"
+#include "collectives/agreement.h"
 #include "diagnostics/metrics.h"
 #include "host/machine.h"
 #include "platform/cpu/block_cache.h"
 #include "runtime/backend.h"
-#include "runtime/data.h"
+#include "runtime/buffer.h"
 
 namespace tpu::runtime {
 
@@ -47,7 +47,7 @@ Invocation::Invocation(int device, const Trace& trace, const std::vector<const N
       device_(device),
       trace_(trace),
       inputs_(inputs),
-      choice_(trace.collectives().empty() ? Chooser::get().choose(trace, flags)
+      choice_(trace.collectives().empty() ? ProgramSelector::get().choose(trace, flags)
                                           : choose_in_lockstep(trace, flags)) {
   const std::vector<ir::Dims>& shapes = choice_.program->parameter_shapes;
   arguments_.reserve(shapes.size());
@@ -83,7 +83,7 @@ std::vector<Value> Invocation::launch(const std::vector<bool>& donatable) {
       std::make_shared<Launch>(program, std::move(done), std::move(flags), trace_.checks());
   LaunchQueue::of(device_).push(launched);
   if (!trace_.collectives().empty()) note_lockstep_launch(launched);
-  std::vector<Doubts> doubts = trace_doubts(launched);
+  std::vector<PendingChecks> pending_checks = checks_of_outputs(launched);
   std::vector<Value> results;
   results.reserve(trace_.outputs().size());
   for (const Value& output : trace_.outputs()) {
@@ -91,46 +91,46 @@ std::vector<Value> Invocation::launch(const std::vector<bool>& donatable) {
     results.push_back(
         make_data(std::make_shared<Allocation>(std::move(buffers[i]), device_, output.dtype(),
                                                program->result_shapes[i]),
-                  output.dtype(), output.shape(), std::move(doubts[i])));
+                  output.dtype(), output.shape(), std::move(pending_checks[i])));
   }
   MemoryUse::of(device_).borrow(program->temporary_bytes);
   return results;
 }
 
 // The checks that each output depends on: this launch's, and those its inputs still wait for.
-std::vector<Doubts> Invocation::trace_doubts(const LaunchPtr& launch) const {
-  Doubts all;
+std::vector<PendingChecks> Invocation::checks_of_outputs(const LaunchPtr& launch) const {
+  PendingChecks all;
   std::vector<uint64_t> bits(trace_.nodes().size());
-  const auto doubt = [&](const Node* node, const Doubt& source) {
+  const auto pending = [&](const Node* node, const PendingCheck& source) {
     const auto index = static_cast<size_t>(std::ranges::find(all, source) - all.begin());
     if (index == all.size()) all.push_back(source);
     // Checks beyond 63 share a bit, so one may spoil an output that only needs another.
     bits[Trace::position(node)] |= uint64_t{1} << std::min<size_t>(index, 63);
   };
   for (size_t i = 0; i < inputs_.size(); ++i) {
-    for (const Doubt& inherited : data_of(inputs_[i]).doubts) {
-      if (inherited.launch->may_violate(inherited.check)) doubt(trace_.inputs()[i], inherited);
+    for (const PendingCheck& inherited : data_of(inputs_[i]).pending_checks) {
+      if (inherited.launch->may_violate(inherited.check)) pending(trace_.inputs()[i], inherited);
     }
   }
-  for (size_t i = 0; i < trace_.checks().size(); ++i) doubt(trace_.checks()[i], {launch, i});
+  for (size_t i = 0; i < trace_.checks().size(); ++i) pending(trace_.checks()[i], {launch, i});
 
-  std::vector<Doubts> doubts(trace_.outputs().size());
-  if (all.empty()) return doubts;
+  std::vector<PendingChecks> pending_checks(trace_.outputs().size());
+  if (all.empty()) return pending_checks;
   for (const Node* node : trace_.nodes()) {
     uint64_t& own = bits[Trace::position(node)];
     for (const Value& operand : node->operands) own |= bits[Trace::position(operand.node())];
   }
-  for (size_t output = 0; output < doubts.size(); ++output) {
+  for (size_t output = 0; output < pending_checks.size(); ++output) {
     const uint64_t own = bits[Trace::position(trace_.outputs()[output].node())];
     bool violated = false;
     for (size_t i = 0; i < all.size() && own != 0 && !violated; ++i) {
       if ((own >> std::min<size_t>(i, 63) & 1) == 0) continue;
-      doubts[output].push_back(all[i]);
+      pending_checks[output].push_back(all[i]);
       // One certain error is enough, and keeps the list from growing step after step.
       violated = all[i].launch->violates(all[i].check);
     }
   }
-  return doubts;
+  return pending_checks;
 }
 
 }  // namespace tpu::runtime

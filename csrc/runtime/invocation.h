@@ -1,8 +1,8 @@
 #pragma once
 
 #include "host/interrupt.h"
-#include "programs/chooser.h"
-#include "runtime/data.h"
+#include "programs/selector.h"
+#include "runtime/buffer.h"
 
 namespace tpu::runtime {
 
@@ -18,14 +18,14 @@ class Invocation {
   std::vector<ir::Value> launch(const std::vector<bool>& donatable);
 
  private:
-  std::vector<Doubts> trace_doubts(const LaunchPtr& launch) const;
+  std::vector<PendingChecks> checks_of_outputs(const LaunchPtr& launch) const;
 
   // The other ranks would not agree on a program a second time.
   Interruptibility interruptibility_;
   int device_;
   const ir::Trace& trace_;
   const std::vector<const ir::Node*>& inputs_;
-  Choice choice_;
+  Selection choice_;
   // One buffer may be two inputs with different padding, and then is replaced for the second.
   std::vector<std::shared_ptr<const Allocation>> allocations_;
   std::vector<PJRT_Buffer*> arguments_;

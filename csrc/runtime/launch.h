@@ -5,7 +5,7 @@
 #include <mutex>
 
 #include "ir/build/builder.h"
-#include "programs/program_cache.h"
+#include "programs/cache.h"
 
 namespace tpu::runtime {
 
@@ -52,12 +52,12 @@ class Launch {
 using LaunchPtr = std::shared_ptr<Launch>;
 
 // A check that a buffer's contents depend on.
-struct Doubt {
+struct PendingCheck {
   LaunchPtr launch;
   size_t check;
-  bool operator==(const Doubt&) const = default;
+  bool operator==(const PendingCheck&) const = default;
 };
-using Doubts = std::vector<Doubt>;
+using PendingChecks = std::vector<PendingCheck>;
 
 // The launches of one device, oldest first.
 class LaunchQueue {

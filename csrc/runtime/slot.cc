@@ -2,7 +2,7 @@
 
 #include "runtime/backend.h"
 #include "runtime/executors/capture.h"
-#include "runtime/executors/rehearsal.h"
+#include "runtime/executors/dry_run.h"
 
 namespace tpu::runtime {
 namespace {
@@ -22,7 +22,7 @@ bool is_pending(const ir::Value& value) { return value && value->op != ir::Op::D
 }  // namespace
 
 Slot::Slot(int device)
-    : device_(device), captured_(Capture::current() != nullptr), rehearsal_(Rehearsal::number()) {}
+    : device_(device), captured_(Capture::current() != nullptr), dry_run_(DryRun::number()) {}
 
 Slot::~Slot() {
   ir::Value old;
@@ -31,7 +31,7 @@ Slot::~Slot() {
 }
 
 bool Slot::is_writable() const {
-  return Rehearsal::current() == nullptr || rehearsal_ == Rehearsal::number();
+  return DryRun::current() == nullptr || dry_run_ == DryRun::number();
 }
 
 void Slot::require_writable() const {
@@ -46,7 +46,7 @@ ir::Value Slot::get() const {
   ++uses;
   if (failure_) std::rethrow_exception(failure_);
   // Once in a real program, it would spoil whatever was updated from it.
-  TPU_REQUIRE(rehearsal_ == 0 || Rehearsal::current() != nullptr || !Rehearsal::is_stand_in(value_),
+  TPU_REQUIRE(dry_run_ == 0 || DryRun::current() != nullptr || !DryRun::is_stand_in(value_),
               "this tensor was made while a run was being planned, so it has no values");
   if (!listed_ && is_pending(value_)) enlist();
   return value_;

@@ -23,7 +23,7 @@ class Slot {
   ir::Value get() const;
   // Null unless `get` would throw.
   std::exception_ptr failure() const;
-  // Throws if a Rehearsal would leave a real tensor with a stand-in for its value. So does `set`.
+  // Throws if a DryRun would leave a real tensor with a stand-in for its value. So does `set`.
   void require_writable() const;
   void set(ir::Value value);
   // Drops the value. Reads throw `failure` until the next write.
@@ -43,7 +43,7 @@ class Slot {
 
   int device_;
   bool captured_;
-  int32_t rehearsal_;
+  int32_t dry_run_;
   ir::Value value_;
   std::exception_ptr failure_;
   // Its place among the pending slots of its device.

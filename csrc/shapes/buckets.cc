@@ -26,7 +26,7 @@ int64_t bucket(int64_t size) {
   return (size + step - 1) / step * step;
 }
 
-// A free size: what it is, and how it got there from the previous sighting.
+// A free size: what it is, and how it got there from the previous occurrence.
 struct Size {
   int64_t value = 0, change = 0;
   // It is appended to: it now is what the result of a concatenation then was.

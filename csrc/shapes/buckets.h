@@ -19,7 +19,7 @@ struct Padding {
   Hash hash() const;
 };
 
-// `previous` are the numbers of the last sighting, or empty. Gives nothing if `pattern` has no
+// `previous` are the numbers of the last occurrence, or empty. Gives nothing if `pattern` has no
 // symbol or no padding would be worth running.
 std::optional<Padding> choose_padding(const Trace& trace, const Pattern& pattern,
                                       const Numbers& previous);

@@ -35,10 +35,10 @@ Value poison_for(const Node& node) {
 
 Graph close(const Trace& trace, const Padding* padding, bool poison) {
   const Padding exact{.pattern = padding == nullptr ? trace.numbers() : Pattern()};
-  const Padding& plan = padding == nullptr ? exact : *padding;
-  const Symbols symbols(trace, plan.pattern);
+  const Padding& chosen = padding == nullptr ? exact : *padding;
+  const Symbols symbols(trace, chosen.pattern);
 
-  const int64_t words = std::ssize(pack_scalars(trace)) + std::ssize(plan.capacities);
+  const int64_t words = std::ssize(pack_scalars(trace)) + std::ssize(chosen.capacities);
   const Value pack = make(Op::Parameter, DType::U32, {words});
   Unpacker unpacker(pack);
   std::vector<Value> closed(trace.nodes().size());
@@ -46,7 +46,7 @@ Graph close(const Trace& trace, const Padding* padding, bool poison) {
     closed[Trace::position(node)] = unpacker.next(node->dtype);
   std::vector<Value> symbol_values(symbols.count());
   for (Value& value : symbol_values) value = unpacker.next(DType::S32);
-  const PaddedAxes axes(symbols, plan.capacities, std::move(symbol_values));
+  const PaddedAxes axes(symbols, chosen.capacities, std::move(symbol_values));
 
   Graph graph;
   Values flags;

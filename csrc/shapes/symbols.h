@@ -1,4 +1,4 @@
-// Which numbers of a trace vary from one sighting of its structure to the next.
+// Which numbers of a trace vary from one occurrence of its structure to the next.
 #pragma once
 
 #include <optional>
@@ -14,8 +14,8 @@ constexpr int64_t symbol_index(Term term) { return ~term; }
 constexpr Term symbol(int64_t index) { return ~index; }
 
 // One term for each number of a trace. Numbers share a symbol if they were equal at every
-// sighting, so whatever an op requires to be equal has the same term. The numbers of a single
-// sighting are a pattern without symbols.
+// occurrence, so whatever an op requires to be equal has the same term. The numbers of a single
+// occurrence are a pattern without symbols.
 using Pattern = std::vector<Term>;
 
 // The most specific pattern that matches all that `a` and `b` match.

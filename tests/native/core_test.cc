@@ -13,8 +13,8 @@
 #include "host/disk_cache.h"
 #include "ir/build/math.h"
 #include "runtime/backend.h"
-#include "runtime/data.h"
-#include "runtime/execute.h"
+#include "runtime/buffer.h"
+#include "runtime/cut.h"
 #include "runtime/slot.h"
 
 namespace {

@@ -1,10 +1,10 @@
 #include "torch/c10d/backend.h"
 
-#include "collectives/lockstep.h"
+#include "collectives/agreement.h"
 #include "ir/build/builder.h"
 #include "runtime/backend.h"
 #include "runtime/collective.h"
-#include "runtime/execute.h"
+#include "runtime/cut.h"
 #include "torch/c10d/collectives.h"
 #include "torch/c10d/gloo_group.h"
 #include "torch/device/guard.h"

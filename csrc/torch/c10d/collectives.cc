@@ -3,10 +3,10 @@
 #include <bit>
 #include <numeric>
 
-#include "collectives/lockstep.h"
+#include "collectives/agreement.h"
 #include "ir/build/math.h"
 #include "runtime/collective.h"
-#include "runtime/execute.h"
+#include "runtime/cut.h"
 #include "torch/tensor/convert.h"
 #include "torch/tensor/view.h"
 

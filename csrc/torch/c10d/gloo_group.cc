@@ -6,7 +6,7 @@
 #include <random>
 
 #include "runtime/backend.h"
-#include "runtime/executors/rehearsal.h"
+#include "runtime/executors/dry_run.h"
 #include "torch/device/guard.h"
 #include "torch/tensor/convert.h"
 
@@ -55,8 +55,8 @@ c10d::ReduceOp to_reduce_op(ir::Op combiner) {
 std::shared_ptr<GlooGroup> GlooGroup::join(const std::string& name, const Numbers& ranks,
                                            c10::intrusive_ptr<c10d::Store> store,
                                            c10::intrusive_ptr<c10d::Backend> gloo) {
-  // In a rehearsal there is nobody to answer.
-  const auto processes = runtime::Rehearsal::current() != nullptr
+  // In a dry run there is nobody to answer.
+  const auto processes = runtime::DryRun::current() != nullptr
                              ? std::vector<std::string>()
                              : tell_all(*store, *gloo, "process", process_name());
   const bool is_local =

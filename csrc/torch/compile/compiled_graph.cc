@@ -7,7 +7,7 @@
 
 #include "ir/build/builder.h"
 #include "platform/target.h"
-#include "runtime/execute.h"
+#include "runtime/cut.h"
 #include "runtime/function.h"
 #include "torch/dispatch/call.h"
 #include "torch/tensor/allocator.h"

@@ -9,7 +9,7 @@
 
 #include "host/interrupt.h"
 #include "runtime/backend.h"
-#include "runtime/execute.h"
+#include "runtime/cut.h"
 #include "runtime/launch.h"
 #include "torch/dispatch/registration.h"
 #include "torch/tensor/convert.h"

@@ -70,9 +70,9 @@ const at::Tensor& Call::output(size_t index) const {
 
 ir::DType Call::dtype(size_t index) const { return to_dtype(output(index).scalar_type()); }
 
-void Call::plan_output(size_t index, c10::IntArrayRef sizes, c10::IntArrayRef strides,
-                       c10::ScalarType type) {
-  outputs_[index].planned = true;
+void Call::define_output(size_t index, c10::IntArrayRef sizes, c10::IntArrayRef strides,
+                         c10::ScalarType type) {
+  outputs_[index].defined = true;
   if (form_ == Form::Functional) {
     outputs_[index].fresh = strides.empty() ? empty(sizes, type, device())
                                             : empty_strided(sizes, strides, type, device());
@@ -91,20 +91,20 @@ void Call::plan_output(size_t index, c10::IntArrayRef sizes, c10::IntArrayRef st
     given.as_strided_(sizes, strides);
 }
 
-void Call::plan_output(size_t index, c10::IntArrayRef sizes, c10::MemoryFormat format,
-                       c10::ScalarType type) {
+void Call::define_output(size_t index, c10::IntArrayRef sizes, c10::MemoryFormat format,
+                         c10::ScalarType type) {
   std::vector<int64_t> strides;
   if (format == c10::MemoryFormat::ChannelsLast && sizes.size() == 4) {
     strides = c10::get_channels_last_strides_2d(sizes);
   } else if (format == c10::MemoryFormat::ChannelsLast3d && sizes.size() == 5) {
     strides = c10::get_channels_last_strides_3d(sizes);
   }
-  plan_output(index, sizes, strides, type);
+  define_output(index, sizes, strides, type);
 }
 
-void Call::plan_output_like(const at::Tensor& model) {
+void Call::define_output_like(const at::Tensor& model) {
   const at::Tensor dense = model.is_non_overlapping_and_dense() ? model : at::empty_like(model);
-  plan_output(0, dense.sizes(), dense.strides(), dense.scalar_type());
+  define_output(0, dense.sizes(), dense.strides(), dense.scalar_type());
 }
 
 bool Call::outputs_are_empty() const {
@@ -130,8 +130,8 @@ void Call::finish(const ir::Values& values) {
   for (int64_t i = 0; i < values.size(); ++i) {
     ir::Value value = values[i];
     if (!value) continue;
-    if (!outputs_[i].planned)
-      plan_output(i, to_sizes(value.shape()), {}, to_scalar_type(value.dtype()));
+    if (!outputs_[i].defined)
+      define_output(i, to_sizes(value.shape()), {}, to_scalar_type(value.dtype()));
     if (promotion_ && value.dtype() == promotion_->compute)
       value = convert(value, promotion_->common);
     // So that lowerings need not care for keepdim, or for tensors of rank 0.
@@ -141,7 +141,7 @@ void Call::finish(const ir::Values& values) {
 }
 
 void Call::finish(const at::Tensor& result) {
-  if (form_ == Form::Functional && !outputs_[0].planned) {
+  if (form_ == Form::Functional && !outputs_[0].defined) {
     outputs_[0].fresh = result;
   } else {
     finish(ir::Values{read(result)});

@@ -24,20 +24,20 @@ class Call {
   Form form() const { return form_; }
   const c10::IValue& argument(size_t index) const { return arguments_[index]; }
 
-  // Undefined in the functional form until it has been planned.
+  // Undefined in the functional form until it has been defined.
   const at::Tensor& output(size_t index = 0) const;
   ir::DType dtype(size_t index = 0) const;
   // Allocates an output, or checks and resizes the one that was given. Empty strides mean
   // contiguous ones.
-  void plan_output(size_t index, c10::IntArrayRef sizes, c10::IntArrayRef strides,
-                   c10::ScalarType type);
-  void plan_output(size_t index, c10::IntArrayRef sizes, c10::MemoryFormat format,
-                   c10::ScalarType type);
-  // Plans the first output with the sizes, dtype and order in memory of `model`.
-  void plan_output_like(const at::Tensor& model);
-  // Plans with `planner`, which gives the common dtype of the arguments, unless a recent call had
-  // arguments of the same layouts.
-  ir::DType plan_from_memory(ir::DType (*planner)(Call&));
+  void define_output(size_t index, c10::IntArrayRef sizes, c10::IntArrayRef strides,
+                     c10::ScalarType type);
+  void define_output(size_t index, c10::IntArrayRef sizes, c10::MemoryFormat format,
+                     c10::ScalarType type);
+  // Defines the first output with the sizes, dtype and order in memory of `model`.
+  void define_output_like(const at::Tensor& model);
+  // Defines it with `infer`, which gives the common dtype of the arguments, unless a recent call
+  // had arguments of the same layouts.
+  ir::DType define_cached_output(ir::DType (*infer)(Call&));
   bool outputs_are_empty() const;
 
   // From now on, arguments that are read as values are converted to `common` and then `compute`.
@@ -45,7 +45,7 @@ class Call {
   // A tensor or a number; null for an optional one that is missing.
   ir::Value value(size_t index) const;
 
-  // Writes a value to each output, planning it from the value if need be. A null value leaves
+  // Writes a value to each output, defining it from the value if need be. A null value leaves
   // its output undefined.
   void finish(const ir::Values& values);
   // For ops that are composed of others.
@@ -61,7 +61,7 @@ class Call {
   };
   struct Output {
     at::Tensor fresh;
-    bool planned = false;
+    bool defined = false;
   };
 
   const char* op_;

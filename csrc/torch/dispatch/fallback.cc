@@ -8,7 +8,7 @@
 #include "diagnostics/metrics.h"
 #include "host/settings.h"
 #include "runtime/executors/capture.h"
-#include "runtime/executors/rehearsal.h"
+#include "runtime/executors/dry_run.h"
 #include "torch/device/generator.h"
 #include "torch/dispatch/call.h"
 #include "torch/dispatch/registration.h"
@@ -19,9 +19,9 @@ namespace {
 
 void announce(const c10::OperatorHandle& op) {
   const std::string name = c10::toString(op.operator_name());
-  if (runtime::Rehearsal* rehearsal = runtime::Rehearsal::current()) {
+  if (runtime::DryRun* dry_run = runtime::DryRun::current()) {
     const std::scoped_lock lock(runtime::launch_mutex());
-    rehearsal->log.fallbacks.insert(name);
+    dry_run->log.fallbacks.insert(name);
     return;
   }
   TORCH_CHECK_NOT_IMPLEMENTED(!translate_errors(runtime::settings::fallback_is_error), name,

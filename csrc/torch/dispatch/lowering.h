@@ -88,16 +88,16 @@ void run(Result (*function)(Arguments...), Call& call) {
 }
 
 template <class Meta, class SetOutput = decltype(&at::impl::MetaBase::set_output_strided)>
-class Planner;
+class MetaFunction;
 
-// PyTorch's own meta function of an op, which checks the arguments and plans the outputs. Older
+// PyTorch's own meta function of an op, which checks the arguments and defines the outputs. Older
 // versions of torch pass names for the axes too.
 template <class Meta, class... Names>
-class Planner<Meta, void (at::impl::MetaBase::*)(int64_t, c10::IntArrayRef, c10::IntArrayRef,
-                                                 c10::TensorOptions, Names...)>
+class MetaFunction<Meta, void (at::impl::MetaBase::*)(int64_t, c10::IntArrayRef, c10::IntArrayRef,
+                                                      c10::TensorOptions, Names...)>
     final : public Meta {
  public:
-  explicit Planner(Call& call) : call_(call) { plan(&Meta::meta); }
+  explicit MetaFunction(Call& call) : call_(call) { call_meta(&Meta::meta); }
 
   const at::Tensor& maybe_get_output(int64_t index) override { return call_.output(index); }
   void set_output_strided(int64_t index, c10::IntArrayRef sizes, c10::IntArrayRef strides,
@@ -109,9 +109,9 @@ class Planner<Meta, void (at::impl::MetaBase::*)(int64_t, c10::IntArrayRef, c10:
                               [[maybe_unused]] Names... names) override {
     const c10::ScalarType type = options.dtype().toScalarType();
     if (const auto format = options.memory_format_opt(); format && strides.empty()) {
-      call_.plan_output(index, sizes, *format, type);
+      call_.define_output(index, sizes, *format, type);
     } else {
-      call_.plan_output(index, sizes, strides, type);
+      call_.define_output(index, sizes, strides, type);
     }
     if constexpr (std::derived_from<Meta, at::TensorIteratorBase>) {
       Meta::set_output_raw_strided(index, sizes, strides, options, names...);
@@ -120,7 +120,7 @@ class Planner<Meta, void (at::impl::MetaBase::*)(int64_t, c10::IntArrayRef, c10:
 
  private:
   template <class Result, class Owner, class... Arguments>
-  void plan(Result (Owner::*meta)(Arguments...)) {
+  void call_meta(Result (Owner::*meta)(Arguments...)) {
     apply<Arguments...>([&](auto&&... arguments) { (this->*meta)(arguments...); }, call_);
   }
 
@@ -128,22 +128,22 @@ class Planner<Meta, void (at::impl::MetaBase::*)(int64_t, c10::IntArrayRef, c10:
 };
 
 template <class Meta>
-void plan(Call& call) {
-  const Planner<Meta> planner(call);
+void infer_outputs(Call& call) {
+  const MetaFunction<Meta> meta(call);
 }
 
 template <class Meta, bool kWiden>
-void plan_pointwise(Call& call) {
-  const ir::DType common = call.plan_from_memory(
-      [](Call& same) { return to_dtype(Planner<Meta>(same).common_dtype()); });
+void infer_pointwise(Call& call) {
+  const ir::DType common = call.define_cached_output(
+      [](Call& same) { return to_dtype(MetaFunction<Meta>(same).common_dtype()); });
   call.promote(common, kWiden ? ir::wide(common) : common);
 }
 
 template <class Function>
-void define_planned(const char* overload, void (*planner)(Call&), Function* function) {
-  define(overload, [planner, function](Call& call) {
-    if (planner != nullptr) planner(call);
-    if (planner == nullptr || !call.outputs_are_empty()) run(function, call);
+void define_with_meta(const char* overload, void (*infer)(Call&), Function* function) {
+  define(overload, [infer, function](Call& call) {
+    if (infer != nullptr) infer(call);
+    if (infer == nullptr || !call.outputs_are_empty()) run(function, call);
   });
 }
 
@@ -152,25 +152,25 @@ void define_planned(const char* overload, void (*planner)(Call&), Function* func
 // The function checks the arguments itself, and outputs take after its results.
 template <class Function>
 void lower(const char* overload, Function function) {
-  detail::define_planned(overload, nullptr, +function);
+  detail::define_with_meta(overload, nullptr, +function);
 }
 
 // `Meta` gives the errors, and the sizes, strides and dtypes of the outputs.
 template <class Meta, class Function>
 void structured(const char* overload, Function function) {
-  detail::define_planned(overload, detail::plan<Meta>, +function);
+  detail::define_with_meta(overload, detail::infer_outputs<Meta>, +function);
 }
 
 // Moreover, tensors and numbers taken as a `Value` arrive in their common dtype.
 template <class Meta, class Function>
 void pointwise(const char* overload, Function function) {
-  detail::define_planned(overload, detail::plan_pointwise<Meta, false>, +function);
+  detail::define_with_meta(overload, detail::infer_pointwise<Meta, false>, +function);
 }
 
 // Moreover, narrow floats arrive as float32, and the result is rounded once.
 template <class Meta, class Function>
 void arithmetic(const char* overload, Function function) {
-  detail::define_planned(overload, detail::plan_pointwise<Meta, true>, +function);
+  detail::define_with_meta(overload, detail::infer_pointwise<Meta, true>, +function);
 }
 
 }  // namespace tpu::device

@@ -5,7 +5,7 @@
 
 #include "host/interrupt.h"
 #include "runtime/backend.h"
-#include "runtime/execute.h"
+#include "runtime/cut.h"
 #include "torch/tensor/allocator.h"
 #include "torch/tensor/convert.h"
 

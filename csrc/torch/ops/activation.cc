@@ -196,7 +196,7 @@ const OpFamily kActivation([] {
 
   // The second output is scratch space of the CPU's kernel.
   lower("log_sigmoid_forward", [](Call& call, const Tensor& self) {
-    call.plan_output_like(self);
+    call.define_output_like(self);
     const Value x = widen(read(self));
     return Values{minimum(x, 0) - log1p(exp(-abs(x))), zeros({0}, dtype_of(self))};
   });

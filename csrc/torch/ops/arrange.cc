@@ -14,8 +14,9 @@ namespace {
 // A destination that has room for exactly these keeps its shape.
 Value fill_output(Call& call, V values) {
   const Tensor& out = call.output();
-  call.plan_output(0, out.numel() == values.numel() ? out.sizes().vec() : to_sizes(values.shape()),
-                   {}, out.scalar_type());
+  call.define_output(0,
+                     out.numel() == values.numel() ? out.sizes().vec() : to_sizes(values.shape()),
+                     {}, out.scalar_type());
   return values;
 }
 
@@ -156,11 +157,11 @@ const OpFamily kArrange([] {
     TORCH_CHECK(self.dim() > 2 && groups > 0 && self.size(1) % groups == 0,
                 "channel_shuffle expects more than 2 dimensions, and channels that divide into ",
                 groups, " groups, but got sizes ", self.sizes());
-    call.plan_output(0, self.sizes(), self.suggest_memory_format(), self.scalar_type());
+    call.define_output(0, self.sizes(), self.suggest_memory_format(), self.scalar_type());
     return read(self.unflatten(1, {groups, self.size(1) / groups}).transpose(1, 2));
   });
   lower("flip", [](Call& call, const Tensor& self, IntArrayRef dims) {
-    call.plan_output_like(self);
+    call.define_output_like(self);
     const Value x = read(self);
     return dims.empty() ? x : reverse(x, axes_of(x, dims));
   });

@@ -15,7 +15,7 @@
 #include <ATen/ops/minimum_meta.h>
 #include <ATen/ops/ne_meta.h>
 #include <ATen/ops/result_type.h>
-#include "runtime/execute.h"
+#include "runtime/cut.h"
 #include "torch/ops/common.h"
 
 namespace tpu::ops {

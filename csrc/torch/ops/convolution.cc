@@ -112,7 +112,7 @@ Value convolution(Call& call, const Tensor& input, const Tensor& weight, V bias,
                 ", the output size is too small");
   }
   const Value y = transposed ? map.to_input(x, kernel, shape) : map.forward(x, kernel);
-  call.plan_output(0, to_sizes(y.shape()), format_of(input, weight), input.scalar_type());
+  call.define_output(0, to_sizes(y.shape()), format_of(input, weight), input.scalar_type());
   return bias ? y + broadcast(widen(bias), y.shape(), {1}) : y;
 }
 
@@ -124,12 +124,12 @@ Values convolution_backward(Call& call, V grad, const Tensor& input, const Tenso
   const Convolution map(kernel, stride, padding, dilation, groups);
   Values grads(3, Value());
   if (wanted[0]) {
-    call.plan_output(0, input.sizes(), format_of(input, weight), input.scalar_type());
+    call.define_output(0, input.sizes(), format_of(input, weight), input.scalar_type());
     grads[0] = transposed ? resize(map.forward(grad, kernel), x.shape())
                           : map.to_input(grad, kernel, x.shape());
   }
   if (wanted[1]) {
-    call.plan_output(1, weight.sizes(), format_of(input, weight), weight.scalar_type());
+    call.define_output(1, weight.sizes(), format_of(input, weight), weight.scalar_type());
     grads[1] = transposed ? map.to_kernel(x, grad) : map.to_kernel(grad, x);
   }
   if (wanted[2]) grads[2] = convert(sum(widen(grad), other_axes(x, {1})), x.dtype());

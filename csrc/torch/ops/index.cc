@@ -78,7 +78,7 @@ Value subscripted(Call& call, const Tensor& self, const IndexList& list) {
   for (int64_t i = 0; i < subscript.axes.size(); ++i)
     layouts.set(subscript.axes[i], layout_of(subscript.tensors[i]));
   const Tensor planned = at::meta::index(layout_of(self), layouts);
-  call.plan_output(0, planned.sizes(), planned.strides(), self.scalar_type());
+  call.define_output(0, planned.sizes(), planned.strides(), self.scalar_type());
   return y;
 }
 
@@ -125,7 +125,8 @@ Value nonzero(Call& call, const Tensor& self) {
   const auto found = total.item<int64_t>();
   const Value rows = to_coordinates(narrow(read(flat), 0, 0, found), self.sizes());
   // Each coordinate is contiguous, as on the CPU and on CUDA.
-  call.plan_output(0, to_sizes(rows.shape()), {1, std::max<int64_t>(rows.size(0), 1)}, c10::kLong);
+  call.define_output(0, to_sizes(rows.shape()), {1, std::max<int64_t>(rows.size(0), 1)},
+                     c10::kLong);
   return rows;
 }
 

@@ -52,8 +52,8 @@ Value right_hand_side(V a, V b, bool left = true) {
 
 Value column_major(Call& call, V result, DType dtype, size_t index = 0) {
   const IntArrayRef sizes = to_sizes(result.shape());
-  call.plan_output(index, sizes, at::native::batched_matrix_contiguous_strides(sizes, true),
-                   to_scalar_type(dtype));
+  call.define_output(index, sizes, at::native::batched_matrix_contiguous_strides(sizes, true),
+                     to_scalar_type(dtype));
   return result;
 }
 

@@ -91,7 +91,7 @@ Values batch_norm(Call& call, const Tensor& input, V weight, V bias,
   require_kind(dtype_of(input), kFloat);
   TORCH_CHECK(training || (running_mean && running_variance),
               "running_mean and running_var must be defined in evaluation mode");
-  call.plan_output_like(input);
+  call.define_output_like(input);
   const Value x = widen(read(input));
   const Dims axes = all_but_channels(x);
   const auto [centre, variance] =
@@ -145,7 +145,7 @@ Values merge_statistics(V /*input*/, V centres, V inverses, at::OptionalTensorRe
 }
 
 Value normalise_batch(Call& call, const Tensor& input, V weight, V bias, V centre, V inverse) {
-  if (call.form() == Call::Form::Functional) call.plan_output_like(input);
+  if (call.form() == Call::Form::Functional) call.define_output_like(input);
   const Value x = floating(read(input));
   const Dims axes = all_but_channels(x);
   return convert(affine(standardise(x, axes, centre, inverse), axes, weight, bias),
@@ -187,7 +187,7 @@ Value per_group(V parameter, V x) {
 
 Values group_norm(Call& call, const Tensor& input, V weight, V bias, int64_t batch,
                   int64_t channels, int64_t size, int64_t groups, double eps) {
-  call.plan_output(0, input.sizes(), input.suggest_memory_format(), input.scalar_type());
+  call.define_output(0, input.sizes(), input.suggest_memory_format(), input.scalar_type());
   const Value x = grouped(read(input), batch, channels, size, groups);
   const auto [centre, variance] = statistics_of(x, {2, 3});
   const Value inverse_deviation = rsqrt(variance + like(x, eps));

@@ -56,7 +56,7 @@ Value flat_positions(V x, int64_t rank) {
 
 void plan_image(Call& call, size_t index, const Tensor& input, const Dims& shape,
                 c10::ScalarType type) {
-  call.plan_output(index, to_sizes(shape), input.suggest_memory_format(), type);
+  call.define_output(index, to_sizes(shape), input.suggest_memory_format(), type);
 }
 
 template <int kRank>

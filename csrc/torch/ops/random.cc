@@ -77,7 +77,7 @@ Value multinomial(Call& call, V weights, int64_t samples, bool replacement,
 
 Values dropout(Call& call, const Tensor& input, double p, std::optional<bool> train) {
   require_probability(p);
-  call.plan_output_like(input);
+  call.define_output_like(input);
   const Value x = widen(read(input));
   if (!train.value_or(true)) return {x, broadcast_to(constant(1, DType::Bool), x.shape())};
   require_kind(x.dtype(), kInexact);

@@ -195,7 +195,7 @@ Value pad(Call& call, const Tensor& self, IntArrayRef padding) {
     sizes.push_back(low + size + high);
   }
   const Value y = apply_taps(read(self), sizes, bordered(kBorder, padding));
-  call.plan_output(
+  call.define_output(
       0, to_sizes(y.shape()),
       self.dim() == kRank + 2 ? self.suggest_memory_format() : c10::MemoryFormat::Contiguous,
       self.scalar_type());

@@ -107,7 +107,7 @@ Values unique(Call& call, const Tensor& self, std::optional<int64_t> dim, bool c
   }();
   const auto groups = total.item<int64_t>();
   const Value distinct = gather(read(slices), {0}, {narrow(read(firsts), 0, 0, groups)});
-  if (dim) call.plan_output_like(keep(distinct).movedim(0, *dim));
+  if (dim) call.define_output_like(keep(distinct).movedim(0, *dim));
   return {dim ? move_axis(distinct, 0, axis_of(distinct, *dim)) : distinct,
           want_inverse ? reshape(read(inverse), dim ? Dims{size} : to_dims(self.sizes())) : none,
           want_counts ? convert(narrow(read(counts), 0, 0, groups), DType::S64) : none};

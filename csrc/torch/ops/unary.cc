@@ -98,8 +98,8 @@ Value round_decimals(V x, int64_t decimals) {
 
 Values frexp(Call& call, const Tensor& self) {
   TORCH_CHECK(self.is_floating_point(), "torch.frexp() only supports floating-point dtypes");
-  call.plan_output_like(self);
-  call.plan_output(1, self.sizes(), call.output().strides(), c10::kInt);
+  call.define_output_like(self);
+  call.define_output(1, self.sizes(), call.output().strides(), c10::kInt);
   const Value x = widen(read(self));
   const bool is_double = x.dtype() == DType::F64;
   const double fraction_bits = is_double ? 52 : 23, bias = is_double ? 1022 : 126;

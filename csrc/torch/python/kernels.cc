@@ -4,9 +4,9 @@
 
 #include "ir/build/builder.h"
 #include "lower/foreign.h"
+#include "platform/tpu/compiler.h"
 #include "platform/tpu/flash.h"
-#include "platform/tpu/verify.h"
-#include "runtime/data.h"
+#include "runtime/buffer.h"
 #include "torch/dispatch/call.h"
 #include "torch/dispatch/recording.h"
 #include "torch/ops/common.h"
@@ -87,7 +87,7 @@ Tensors attend(const Tensors& inputs, bool has_segments, double scale,
 
 int64_t take_verified_temporary_bytes() {
   const std::scoped_lock lock(runtime::launch_mutex());
-  return runtime::Verifier::take_most_temporary_bytes();
+  return runtime::TpuCompiler::take_most_temporary_bytes();
 }
 
 }  // namespace

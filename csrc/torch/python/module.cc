@@ -7,10 +7,10 @@
 #include "platform/cpu/kernels/kernels.h"
 #include "platform/tpu/flash.h"
 #include "platform/tpu/flash_exporter.h"
-#include "programs/chooser.h"
+#include "programs/selector.h"
 #include "runtime/backend.h"
-#include "runtime/data.h"
-#include "runtime/execute.h"
+#include "runtime/buffer.h"
+#include "runtime/cut.h"
 #include "torch/device/generator.h"
 #include "torch/device/guard.h"
 #include "torch/dispatch/recording.h"
@@ -81,12 +81,12 @@ std::string device_kind(c10::DeviceIndex index) {
 
 void set_padding_mode(int mode) {
   const std::scoped_lock lock(runtime::launch_mutex());
-  runtime::Chooser::get().set_padding_mode(static_cast<runtime::PaddingMode>(mode));
+  runtime::ProgramSelector::get().set_padding_mode(static_cast<runtime::PaddingMode>(mode));
 }
 
 void forget_programs() {
   const std::scoped_lock lock(runtime::launch_mutex());
-  runtime::Chooser::get().clear();
+  runtime::ProgramSelector::get().clear();
 }
 
 }  // namespace

@@ -7,7 +7,7 @@
 #include "host/machine.h"
 #include "platform/cpu/block_cache.h"
 #include "runtime/backend.h"
-#include "runtime/execute.h"
+#include "runtime/cut.h"
 #include "torch/device/guard.h"
 #include "torch/dispatch/registration.h"
 #include "torch/tensor/convert.h"

@@ -5,9 +5,9 @@
 #include <ATen/MemoryOverlap.h>
 #include <torch/library.h>
 
+#include "runtime/buffer.h"
+#include "runtime/cut.h"
 #include "runtime/cut_policy.h"
-#include "runtime/data.h"
-#include "runtime/execute.h"
 #include "runtime/executors/capture.h"
 #include "torch/dispatch/recording.h"
 #include "torch/dispatch/registration.h"

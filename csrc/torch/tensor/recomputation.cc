@@ -6,7 +6,7 @@
 #include <unordered_set>
 
 #include "ir/build/builder.h"
-#include "runtime/data.h"
+#include "runtime/buffer.h"
 #include "torch/tensor/allocator.h"
 
 namespace tpu::device {

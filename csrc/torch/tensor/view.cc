@@ -1,7 +1,7 @@
 #include "torch/tensor/view.h"
 
 #include "ir/build/math.h"
-#include "runtime/data.h"
+#include "runtime/buffer.h"
 #include "torch/tensor/allocator.h"
 #include "torch/tensor/convert.h"
 #include "torch/tensor/recomputation.h"
@@ -125,7 +125,7 @@ Value read(const at::Tensor& tensor) {
   }
   require_in_bounds(tensor);
   const Geometry view = geometry_of(tensor);
-  return apply_flags(tensor, Window(stored.shape(), view).read(stored));
+  return apply_flags(tensor, ViewDecoder(stored.shape(), view).read(stored));
 }
 
 void write(const at::Tensor& tensor, const Value& value) {
@@ -137,7 +137,7 @@ void write(const at::Tensor& tensor, const Value& value) {
   runtime::Slot& slot = slot_of(tensor.storage());
   if (covers_storage(tensor)) {
     slot.set(tensor.is_contiguous() ? fitted
-                                    : Window::in_memory_order(fitted, geometry_of(tensor)));
+                                    : ViewDecoder::in_memory_order(fitted, geometry_of(tensor)));
     return;
   }
   require_in_bounds(tensor);
@@ -146,7 +146,7 @@ void write(const at::Tensor& tensor, const Value& value) {
   const bool as_bytes = fitted.dtype() == DType::Bool && old && old.dtype() != DType::Bool;
   const Value stored = contents(tensor, as_bytes ? DType::U8 : fitted.dtype());
   const Geometry view = geometry_of(tensor);
-  Value updated = Window(stored.shape(), view).write(stored, convert(fitted, stored.dtype()));
+  Value updated = ViewDecoder(stored.shape(), view).write(stored, convert(fitted, stored.dtype()));
   // Bytes at the end of the storage may be too few for an element of this dtype.
   if (const int64_t bytes = storage_bytes(tensor); updated.bytes() < bytes) {
     const Value before =

@@ -4,7 +4,7 @@
 
 #include <ATen/core/Tensor.h>
 
-#include "torch/tensor/window.h"
+#include "torch/tensor/view_decoder.h"
 
 namespace tpu::device {
 

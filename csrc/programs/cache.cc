@@ -1,4 +1,4 @@
-#include "programs/program_cache.h"
+#include "programs/cache.h"
 
 #include <chrono>
 
@@ -9,7 +9,7 @@
 #include "host/machine.h"
 #include "host/settings.h"
 #include "pjrt/compile_options.h"
-#include "platform/tpu/verify.h"
+#include "platform/tpu/compiler.h"
 #include "programs/dump.h"
 #include "runtime/backend.h"
 
@@ -110,7 +110,7 @@ ProgramPtr ProgramCache::from_disk(const Recipe& recipe) {
   } catch (const std::exception&) {
     return nullptr;  // Compiling again replaces the entry.
   }
-  if (const Verifier* verifier = Verifier::get())
+  if (const TpuCompiler* verifier = TpuCompiler::get())
     verifier->verify(recipe.graph(), program->donations, recipe.ranks);
   ++metrics().cache_hits_disk;
   return memory_[recipe.key] = program;
@@ -161,7 +161,7 @@ ProgramPtr ProgramCache::compile(const Recipe& recipe, const std::string& reason
   report(Report::Kind::Compilation,
          str(lines, " lines in ", static_cast<int64_t>(elapsed.count() * 1000), " ms: ", reason));
 
-  if (const Verifier* verifier = Verifier::get())
+  if (const TpuCompiler* verifier = TpuCompiler::get())
     verifier->verify(graph, program->donations, recipe.ranks);
   try {
     if (disk_.enabled()) disk_.write(recipe.key, serialize(*program));

@@ -7,12 +7,12 @@
 
 #include "diagnostics/metrics.h"
 #include "ir/build/collective.h"
-#include "runtime/data.h"
+#include "runtime/buffer.h"
 #include "shapes/trace.h"
 
 namespace tpu::runtime {
 
-class Rehearsal {
+class DryRun {
  public:
   struct Program {
     ir::Graph graph;
@@ -35,9 +35,9 @@ class Rehearsal {
   // One at a time, for all threads. This process plays rank 0 of `ranks`.
   static void begin(int64_t ranks);
   static void end();
-  // Null outside a rehearsal. Its methods need the launch lock.
-  static Rehearsal* current() { return current_.load(std::memory_order_relaxed); }
-  // Counts rehearsals from 1, and is 0 outside them.
+  // Null outside a dry run. Its methods need the launch lock.
+  static DryRun* current() { return current_.load(std::memory_order_relaxed); }
+  // Counts dry runs from 1, and is 0 outside them.
   static int32_t number() { return current() == nullptr ? 0 : current()->number_; }
 
   // A ready value. If it is small and `known` computes it from real data, it can be read.
@@ -55,7 +55,7 @@ class Rehearsal {
   // For a program of one parameter and one result.
   ir::Value launch(int device, const Recipe& recipe);
   // Really computes a stand-in. Gives nothing if it is unknown.
-  ir::Value reveal(const ir::Value& value);
+  ir::Value evaluate(const ir::Value& value);
 
   Log log;
   const Program& program(int64_t index) const { return programs_.at(index); }
@@ -63,7 +63,7 @@ class Rehearsal {
  private:
   void note(int device, const Hash& key, const std::function<Program()>& describe);
 
-  static std::atomic<Rehearsal*> current_;
+  static std::atomic<DryRun*> current_;
   int32_t number_ = 0;
   int64_t ranks_ = 1;
   std::vector<MemoryUse::Snapshot> real_use_;

@@ -15,9 +15,9 @@ struct Geometry {
 
 // A view, decoded into slices and reshapes where that is possible and into a gather where not.
 // Other sizes and offsets give the same steps, so that programs keep their structure.
-class Window {
+class ViewDecoder {
  public:
-  Window(const ir::Dims& stored_shape, const Geometry& view);
+  ViewDecoder(const ir::Dims& stored_shape, const Geometry& view);
 
   ir::Value read(const ir::Value& stored) const;
   // Gives what is stored after `value`, of the view's sizes, is written through the view.

@@ -1,4 +1,4 @@
-#include "torch/tensor/window.h"
+#include "torch/tensor/view_decoder.h"
 
 #include "ir/build/math.h"
 
@@ -39,7 +39,7 @@ Dims distinct_sizes(const Geometry& view) {
 
 }  // namespace
 
-Window::Window(const Dims& stored_shape, const Geometry& view)
+ViewDecoder::ViewDecoder(const Dims& stored_shape, const Geometry& view)
     : view_(view), order_(view.memory_order()) {
   // Axes that follow each other without a gap make one run.
   Runs runs;
@@ -55,7 +55,7 @@ Window::Window(const Dims& stored_shape, const Geometry& view)
 }
 
 // Most views are one slice of the stored value, once its axes are split at the view's strides.
-bool Window::decode_box(Dims shape, const Runs& runs) {
+bool ViewDecoder::decode_box(Dims shape, const Runs& runs) {
   Dims strides = row_major_strides(shape);
   const auto axis_spanning = [&](int64_t stride) {
     int64_t axis = 0;
@@ -94,7 +94,7 @@ bool Window::decode_box(Dims shape, const Runs& runs) {
 
 // Otherwise, unless the view overlaps itself, each run cuts the rows of the one before into rows
 // of its own stride.
-void Window::decode_nested(int64_t stored_count, const Runs& runs) {
+void ViewDecoder::decode_nested(int64_t stored_count, const Runs& runs) {
   int64_t span = 1;
   for (int64_t i = runs.size() - 1; i >= 0; --i) {
     if (runs[i].stride < span) return;
@@ -114,7 +114,7 @@ void Window::decode_nested(int64_t stored_count, const Runs& runs) {
   }
 }
 
-Value Window::positions(int64_t stored_count) const {
+Value ViewDecoder::positions(int64_t stored_count) const {
   const DType dtype = index_dtype(stored_count);
   const Dims sizes = select_axes(view_.sizes, order_);
   Value position = integer_scalar(view_.offset, dtype);
@@ -124,7 +124,7 @@ Value Window::positions(int64_t stored_count) const {
   return position;
 }
 
-Value Window::read(const Value& stored) const {
+Value ViewDecoder::read(const Value& stored) const {
   Value x = stored;
   if (steps_.empty()) x = gather(flatten(x), {0}, {positions(x.numel())});
   for (const Step& step : steps_)
@@ -134,7 +134,7 @@ Value Window::read(const Value& stored) const {
   return broadcast_to(reshape(x, distinct_sizes(view_)), view_.sizes);
 }
 
-Value Window::in_memory_order(const Value& value, const Geometry& view) {
+Value ViewDecoder::in_memory_order(const Value& value, const Geometry& view) {
   const Value distinct = slice(value, Dims(value.rank(), 0), distinct_sizes(view));
   Dims order = view.memory_order();
   if (std::ranges::is_sorted(order)) return distinct;
@@ -143,7 +143,7 @@ Value Window::in_memory_order(const Value& value, const Geometry& view) {
   return transpose(reshape(distinct, select_axes(view.sizes, order)), ranks);
 }
 
-Value Window::write(const Value& stored, const Value& value) const {
+Value ViewDecoder::write(const Value& stored, const Value& value) const {
   Value part = in_memory_order(value, view_);
   if (steps_.empty()) {
     const Value index = positions(stored.numel());

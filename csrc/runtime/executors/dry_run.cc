@@ -1,4 +1,4 @@
-#include "runtime/executors/rehearsal.h"
+#include "runtime/executors/dry_run.h"
 
 #include "collectives/group.h"
 #include "diagnostics/metrics.h"
@@ -6,7 +6,7 @@
 #include "lower/foreign.h"
 #include "pjrt/compile_options.h"
 #include "runtime/backend.h"
-#include "runtime/execute.h"
+#include "runtime/cut.h"
 #include "runtime/invocation.h"
 #include "runtime/slot.h"
 #include "shapes/close.h"
@@ -36,11 +36,12 @@ std::vector<Value> known_values(const ir::Trace& trace, const std::vector<const 
     Value& value = known.emplace_back();
     if (node->op == ir::Op::Data) {
       const Data& given = data_of(*input++);
-      value = given.stands_in ? given.known
-                              : make_data(given.allocation, node->dtype, node->shape, given.doubts);
+      value = given.stands_in
+                  ? given.known
+                  : make_data(given.allocation, node->dtype, node->shape, given.pending_checks);
       continue;
     }
-    if (node->op == ir::Op::Collective || !Rehearsal::is_small(Value(node).bytes())) continue;
+    if (node->op == ir::Op::Collective || !DryRun::is_small(Value(node).bytes())) continue;
     ir::Values operands;
     for (const Value& operand : node->operands)
       operands.push_back(known[ir::Trace::position(operand.node())]);
@@ -54,11 +55,11 @@ std::vector<Value> known_values(const ir::Trace& trace, const std::vector<const 
 
 }  // namespace
 
-std::atomic<Rehearsal*> Rehearsal::current_{nullptr};
+std::atomic<DryRun*> DryRun::current_{nullptr};
 
-void Rehearsal::begin(int64_t ranks) {
+void DryRun::begin(int64_t ranks) {
   // It is never freed, since other threads look at it without a lock.
-  static auto& only = *new Rehearsal;
+  static auto& only = *new DryRun;
   // Real work that is pending would get stand-ins, and other threads may add some during a cut.
   for (bool pending = true; pending;) {
     for (int device = 0; device < device_count(); ++device) cut(device);
@@ -77,9 +78,9 @@ void Rehearsal::begin(int64_t ranks) {
   }
 }
 
-void Rehearsal::end() {
+void DryRun::end() {
   const std::scoped_lock lock(launch_mutex());
-  if (Rehearsal* ended = current_.exchange(nullptr)) {
+  if (DryRun* ended = current_.exchange(nullptr)) {
     for (int device = 0; device < std::ssize(ended->real_use_); ++device)
       MemoryUse::of(device).forget_since(ended->real_use_[device]);
     ended->log = {};
@@ -88,7 +89,7 @@ void Rehearsal::end() {
   }
 }
 
-Value Rehearsal::stand_in(int device, ir::DType dtype, const ir::Dims& shape, Value known) {
+Value DryRun::stand_in(int device, ir::DType dtype, const ir::Dims& shape, Value known) {
   Value value = make_data(std::make_shared<Allocation>(pjrt::Buffer(), device, dtype, shape), dtype,
                           shape, {});
   data_of(value.node()).stands_in = true;
@@ -96,7 +97,7 @@ Value Rehearsal::stand_in(int device, ir::DType dtype, const ir::Dims& shape, Va
   return value;
 }
 
-void Rehearsal::note(int device, const Hash& key, const std::function<Program()>& describe) {
+void DryRun::note(int device, const Hash& key, const std::function<Program()>& describe) {
   if (!indices_.contains(key)) {
     programs_.push_back(describe());
     indices_[key] = std::ssize(programs_) - 1;
@@ -104,10 +105,9 @@ void Rehearsal::note(int device, const Hash& key, const std::function<Program()>
   log.runs.push_back({indices_[key], MemoryUse::of(device).snapshot().bytes.current});
 }
 
-std::vector<Value> Rehearsal::launch(int device, const ir::Trace& trace,
-                                     const std::vector<const Node*>& inputs,
-                                     const std::vector<bool>& donatable,
-                                     const pjrt::Options& flags) {
+std::vector<Value> DryRun::launch(int device, const ir::Trace& trace,
+                                  const std::vector<const Node*>& inputs,
+                                  const std::vector<bool>& donatable, const pjrt::Options& flags) {
   const Hash key = Hash(trace.structure())
                        .add_all(trace.numbers())
                        .add_all(donatable)
@@ -132,13 +132,13 @@ std::vector<Value> Rehearsal::launch(int device, const ir::Trace& trace,
   return results;
 }
 
-Value Rehearsal::launch(int device, const Recipe& recipe) {
+Value DryRun::launch(int device, const Recipe& recipe) {
   const ir::Graph graph = recipe.graph();
   note(device, recipe.key, [&] { return Program{.graph = graph, .ranks = recipe.ranks}; });
   return stand_in(device, graph.results[0].dtype(), graph.results[0].shape());
 }
 
-Value Rehearsal::reveal(const Value& value) {
+Value DryRun::evaluate(const Value& value) {
   Data& data = data_of(value.node());
   if (!data.known) {
     ++log.guesses;

@@ -1,4 +1,4 @@
-#include "collectives/lockstep.h"
+#include "collectives/agreement.h"
 
 #include <set>
 
@@ -95,7 +95,7 @@ ir::Dims partition(Group& world, const Group& group) {
 
 }  // namespace
 
-Choice choose_in_lockstep(const ir::Trace& trace, const pjrt::Options& flags) {
+Selection choose_in_lockstep(const ir::Trace& trace, const pjrt::Options& flags) {
   const std::shared_ptr<Group> world = Group::world();
   const Numbers groups = groups_of(trace);
   std::vector<bool> donatable = trace.donatable();
@@ -114,7 +114,8 @@ Choice choose_in_lockstep(const ir::Trace& trace, const pjrt::Options& flags) {
       for (size_t i = 0; i < other.size(); ++i) donatable[i] = donatable[i] && other[i] != 0;
     }
   }
-  Choice choice{.symbol_values = ir::match(padding.pattern, trace.numbers()).value_or(Numbers())};
+  Selection choice{.symbol_values =
+                       ir::match(padding.pattern, trace.numbers()).value_or(Numbers())};
   padding.capacities.resize(choice.symbol_values.size());
 
   std::map<int64_t, ir::Dims> replicas;

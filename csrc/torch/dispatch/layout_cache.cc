@@ -10,9 +10,9 @@
 namespace tpu::device {
 namespace {
 
-constexpr size_t kPlans = 512;
+constexpr size_t kLayouts = 512;
 
-struct Plan {
+struct OutputLayout {
   Hash key;
   at::DimVector sizes, strides;
   c10::ScalarType type;
@@ -49,26 +49,26 @@ bool reads_its_target(c10::ArrayRef<c10::IValue> arguments) {
 
 }  // namespace
 
-ir::DType Call::plan_from_memory(ir::DType (*planner)(Call&)) {
+ir::DType Call::define_cached_output(ir::DType (*infer)(Call&)) {
   Hash key;
   key.add(reinterpret_cast<uintptr_t>(op_) << 8 |
           static_cast<uint8_t>(c10::get_default_dtype_as_scalartype()));
   const auto add = [&](const c10::IValue& argument) { return add_argument(key, argument); };
   if (form_ == Form::Out || outputs_.size() != 1 || !std::ranges::all_of(arguments_, add) ||
       (form_ == Form::InPlace && reads_its_target(arguments_))) {
-    return planner(*this);
+    return infer(*this);
   }
 
-  thread_local std::vector<Plan> plans(kPlans);
-  Plan& plan = plans[std::hash<Hash>()(key) % kPlans];
-  if (plan.key == key) {
-    plan_output(0, plan.sizes, plan.strides, plan.type);
-    return plan.common;
+  thread_local std::vector<OutputLayout> layouts(kLayouts);
+  OutputLayout& layout = layouts[std::hash<Hash>()(key) % kLayouts];
+  if (layout.key == key) {
+    define_output(0, layout.sizes, layout.strides, layout.type);
+    return layout.common;
   }
-  const ir::DType common = planner(*this);
+  const ir::DType common = infer(*this);
   const at::Tensor& result = output();
-  plan = {key, at::DimVector(result.sizes()), at::DimVector(result.strides()), result.scalar_type(),
-          common};
+  layout = {key, at::DimVector(result.sizes()), at::DimVector(result.strides()),
+            result.scalar_type(), common};
   return common;
 }
 

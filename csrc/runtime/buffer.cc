@@ -1,11 +1,11 @@
-#include "runtime/data.h"
+#include "runtime/buffer.h"
 
 #include "diagnostics/metrics.h"
 #include "diagnostics/timeline.h"
 #include "host/interrupt.h"
 #include "runtime/backend.h"
 #include "runtime/executors/capture.h"
-#include "runtime/executors/rehearsal.h"
+#include "runtime/executors/dry_run.h"
 
 namespace tpu::runtime {
 namespace {
@@ -120,16 +120,17 @@ const pjrt::Buffer& Allocation::buffer() const {
   return buffer_;
 }
 
-ir::Value make_data(AllocationPtr allocation, ir::DType dtype, const Dims& shape, Doubts doubts) {
+ir::Value make_data(AllocationPtr allocation, ir::DType dtype, const Dims& shape,
+                    PendingChecks pending_checks) {
   auto data = std::make_unique<Data>();
   data->allocation = std::move(allocation);
-  data->doubts = std::move(doubts);
+  data->pending_checks = std::move(pending_checks);
   return ir::make(ir::Op::Data, dtype, shape, {}, {}, std::move(data));
 }
 
 ir::Value upload(int device, const void* source, ir::DType dtype, const Dims& shape) {
-  if (Rehearsal::current() != nullptr && !Rehearsal::is_small(ir::product(shape) * width(dtype)))
-    return Rehearsal::stand_in(device, dtype, shape);
+  if (DryRun::current() != nullptr && !DryRun::is_small(ir::product(shape) * width(dtype)))
+    return DryRun::stand_in(device, dtype, shape);
   ir::Value value = make_data(allocate_from_host(device, source, dtype, shape), dtype, shape, {});
   data_of(value.node()).uploaded = true;
   return value;
@@ -144,10 +145,9 @@ pjrt::Buffer upload_words(int device, const std::vector<uint32_t>& words) {
 
 void download_unchecked(const ir::Value& value, void* destination) {
   const AllocationPtr allocation = current_allocation(value);
-  if (Rehearsal* rehearsal = Rehearsal::current();
-      rehearsal != nullptr && Rehearsal::is_stand_in(value)) {
+  if (DryRun* dry_run = DryRun::current(); dry_run != nullptr && DryRun::is_stand_in(value)) {
     std::unique_lock lock(launch_mutex());
-    const ir::Value real = rehearsal->reveal(value);
+    const ir::Value real = dry_run->evaluate(value);
     lock.unlock();
     return real ? download(real, destination) : void(std::memset(destination, 0, value.bytes()));
   }
@@ -164,8 +164,8 @@ void download_unchecked(const ir::Value& value, void* destination) {
 
 void download(const ir::Value& value, void* destination) {
   download_unchecked(value, destination);
-  for (const Doubt& doubt : data_of(value.node()).doubts)
-    doubt.launch->throw_if_violated(doubt.check);
+  for (const PendingCheck& pending : data_of(value.node()).pending_checks)
+    pending.launch->throw_if_violated(pending.check);
 }
 
 ir::Value copy_to_device(const ir::Value& value, int device) {
@@ -173,7 +173,8 @@ ir::Value copy_to_device(const ir::Value& value, int device) {
   auto copy =
       std::make_shared<Allocation>(source->buffer().to_device(Backend::get().device(device)),
                                    device, value.dtype(), source->shape());
-  return make_data(std::move(copy), value.dtype(), value.shape(), data_of(value.node()).doubts);
+  return make_data(std::move(copy), value.dtype(), value.shape(),
+                   data_of(value.node()).pending_checks);
 }
 
 void repad(const ir::Node* input, const Dims& shape) {

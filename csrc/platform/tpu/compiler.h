@@ -6,12 +6,12 @@
 namespace tpu::runtime {
 
 // Compiles programs with the real TPU compiler, for a chip that need not be present.
-class Verifier {
+class TpuCompiler {
  public:
   // Null unless TORCH_TPU_VERIFY is set. Loads libtpu when it first is. Needs the launch lock.
-  static const Verifier* get();
+  static const TpuCompiler* get();
   // Needs the launch lock.
-  static const Verifier& of(const std::string& chip);
+  static const TpuCompiler& of(const std::string& chip);
   // The name, topology and count of devices of each that is known.
   static std::vector<std::tuple<std::string, std::string, int64_t>> slices();
   // Throws if `chip` is unknown or libtpu is not installed.
@@ -35,7 +35,7 @@ class Verifier {
                            const pjrt::Options& extra_flags = {}) const;
 
  private:
-  explicit Verifier(std::string chip);
+  explicit TpuCompiler(std::string chip);
 
   std::string chip_;
   pjrt::Topology topology_;

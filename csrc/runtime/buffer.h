@@ -16,7 +16,7 @@ class Allocation {
   Allocation& operator=(const Allocation&) = delete;
   ~Allocation();
 
-  // Throws for the stand-ins of a Rehearsal.
+  // Throws for the stand-ins of a DryRun.
   const pjrt::Buffer& buffer() const;
   int device() const { return device_; }
   // With padding, which follows the elements along each axis.
@@ -34,7 +34,7 @@ class Allocation {
 struct Data : ir::Resource {
   // Replaced when a program wants other padding, and dropped when it is donated.
   std::shared_ptr<const Allocation> allocation;
-  Doubts doubts;
+  PendingChecks pending_checks;
   bool uploaded = false, stands_in = false;
   // For a stand-in, what computes it from real data; optional.
   ir::Value known;
@@ -44,7 +44,7 @@ inline Data& data_of(const ir::Node* node) { return static_cast<Data&>(*node->re
 inline bool is_ready(const ir::Value& value) { return value->op == ir::Op::Data; }
 
 ir::Value make_data(std::shared_ptr<const Allocation> allocation, ir::DType dtype,
-                    const ir::Dims& shape, Doubts doubts);
+                    const ir::Dims& shape, PendingChecks pending_checks);
 
 // Host data is row-major. `source` may change as soon as this returns.
 ir::Value upload(int device, const void* source, ir::DType dtype, const ir::Dims& shape);

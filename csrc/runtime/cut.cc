@@ -1,4 +1,4 @@
-#include "runtime/execute.h"
+#include "runtime/cut.h"
 
 #include <list>
 #include <unordered_set>
@@ -7,10 +7,10 @@
 #include "diagnostics/timeline.h"
 #include "host/interrupt.h"
 #include "runtime/backend.h"
+#include "runtime/buffer.h"
 #include "runtime/cut_policy.h"
-#include "runtime/data.h"
 #include "runtime/executors/capture.h"
-#include "runtime/executors/rehearsal.h"
+#include "runtime/executors/dry_run.h"
 #include "runtime/invocation.h"
 #include "runtime/slot.h"
 #include "shapes/close.h"
@@ -45,8 +45,8 @@ void launch(int device, const std::unordered_set<const Node*>* only) {
   slots.reset();
 
   std::vector<Value> results;
-  if (Rehearsal* rehearsal = Rehearsal::current()) {
-    results = rehearsal->launch(device, trace, trace.inputs(), trace.donatable(), {});
+  if (DryRun* dry_run = DryRun::current()) {
+    results = dry_run->launch(device, trace, trace.inputs(), trace.donatable(), {});
     slots.emplace(device);
   } else {
     // Other threads go on recording while this compiles and waits.

@@ -1,4 +1,4 @@
-#include "programs/chooser.h"
+#include "programs/selector.h"
 
 #include "host/settings.h"
 #include "pjrt/compile_options.h"
@@ -8,7 +8,7 @@
 namespace tpu::runtime {
 namespace {
 
-constexpr size_t kMostFamilies = 512;
+constexpr size_t kMostHistories = 512;
 
 std::string describe(const ir::Padding& padding, const ir::Numbers& values) {
   std::vector<std::string> symbols;
@@ -21,30 +21,30 @@ std::string describe(const ir::Padding& padding, const ir::Numbers& values) {
 // The search for one trace's program.
 class Search {
  public:
-  Search(const ir::Trace& trace, const pjrt::Options& flags, Family& family, Explainer& explainer,
-         PaddingMode mode)
+  Search(const ir::Trace& trace, const pjrt::Options& flags, ShapeHistory& history,
+         Explainer& explainer, PaddingMode mode)
       : trace_(trace),
         flags_(flags),
-        family_(family),
+        history_(history),
         explainer_(explainer),
         mode_(mode),
-        donatable_(family.sight(trace)),
+        donatable_(history.observe(trace)),
         structure_(Hash(trace.structure()).add_all(donatable_)) {
     if (!flags.empty()) structure_.add(pjrt::compile_options(flags));
   }
 
-  Choice run() {
+  Selection run() {
     const Hash key = Hash(structure_).add_all(trace_.numbers());
     if (ProgramPtr program = cache_.from_memory(key)) return {std::move(program)};
-    const bool may_pad = mode_ != PaddingMode::Off && !family_.earns_exact_program(key);
+    const bool may_pad = mode_ != PaddingMode::Off && !history_.earns_exact_program(key);
     if (may_pad) {
-      if (Choice choice = find_padded(/*on_disk=*/false); choice.program) return choice;
+      if (Selection choice = find_padded(/*on_disk=*/false); choice.program) return choice;
     }
 
-    family_.widen_pattern(trace_.numbers());
-    Choice choice{cache_.from_disk(recipe(key, nullptr))};
+    history_.widen_pattern(trace_.numbers());
+    Selection choice{cache_.from_disk(recipe(key, nullptr))};
     if (!choice.program && may_pad) {
-      family_.load(trace_, cache_.disk());
+      history_.load(trace_, cache_.disk());
       choice = find_padded(/*on_disk=*/true);
       if (!choice.program) choice = compile_padded();
     }
@@ -68,8 +68,8 @@ class Search {
     return Hash(structure_).add(padding).add(static_cast<uint64_t>(mode_));
   }
 
-  Choice find_padded(bool on_disk) {
-    for (const auto& [padding, hash] : family_.padded()) {
+  Selection find_padded(bool on_disk) {
+    for (const auto& [padding, hash] : history_.padded()) {
       auto values = padding.cover(trace_.numbers());
       if (!values) continue;
       ProgramPtr program = cache_.from_memory(padded_key(hash));
@@ -79,10 +79,10 @@ class Search {
     return {};
   }
 
-  Choice compile_padded() {
-    auto padding = ir::choose_padding(trace_, family_.pattern(), family_.previous());
+  Selection compile_padded() {
+    auto padding = ir::choose_padding(trace_, history_.pattern(), history_.previous());
     if (!padding) return {};
-    Choice choice{.symbol_values = padding->cover(trace_.numbers()).value_or(ir::Numbers())};
+    Selection choice{.symbol_values = padding->cover(trace_.numbers()).value_or(ir::Numbers())};
     try {
       choice.program =
           cache_.compile(recipe(padded_key(padding->hash()), &*padding),
@@ -93,15 +93,15 @@ class Search {
       if (error.kind() != ErrorKind::OutOfMemory) throw;
       return {};  // It may still fit without the padding.
     }
-    family_.add(std::move(*padding));
-    family_.save(trace_, cache_.disk());
+    history_.add(std::move(*padding));
+    history_.save(trace_, cache_.disk());
     return choice;
   }
 
   ProgramCache& cache_ = ProgramCache::get();
   const ir::Trace& trace_;
   const pjrt::Options& flags_;
-  Family& family_;
+  ShapeHistory& history_;
   Explainer& explainer_;
   PaddingMode mode_;
   const std::vector<bool>& donatable_;
@@ -110,20 +110,20 @@ class Search {
 
 }  // namespace
 
-Chooser& Chooser::get() {
-  static auto& chooser = *new Chooser;
-  return chooser;
+ProgramSelector& ProgramSelector::get() {
+  static auto& selector = *new ProgramSelector;
+  return selector;
 }
 
-Chooser::Chooser()
-    : families_(kMostFamilies), mode_(settings::padding() ? PaddingMode::On : PaddingMode::Off) {}
+ProgramSelector::ProgramSelector()
+    : histories_(kMostHistories), mode_(settings::padding() ? PaddingMode::On : PaddingMode::Off) {}
 
-Choice Chooser::choose(const ir::Trace& trace, const pjrt::Options& flags) {
-  return Search(trace, flags, families_[trace.structure()], explainer_, mode_).run();
+Selection ProgramSelector::choose(const ir::Trace& trace, const pjrt::Options& flags) {
+  return Search(trace, flags, histories_[trace.structure()], explainer_, mode_).run();
 }
 
-void Chooser::clear() {
-  families_.clear();
+void ProgramSelector::clear() {
+  histories_.clear();
   explainer_ = {};
   ProgramCache::get().clear_memory();
 }

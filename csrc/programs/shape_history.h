@@ -8,17 +8,17 @@
 namespace tpu::runtime {
 
 // All that is known about one structure of trace.
-class Family {
+class ShapeHistory {
  public:
   struct Padded {
     ir::Padding padding;
     Hash hash;
   };
 
-  // Notes a sighting. Gives the inputs that its program should donate, which are those of an
-  // earlier sighting unless the difference is worth a compile.
-  const std::vector<bool>& sight(const ir::Trace& trace);
-  // The numbers of the sighting before the latest; empty if there was none.
+  // Notes an occurrence. Gives the inputs that its program should donate, which are those of an
+  // earlier occurrence unless the difference is worth a compile.
+  const std::vector<bool>& observe(const ir::Trace& trace);
+  // The numbers of the occurrence before the latest; empty if there was none.
   const ir::Numbers& previous() const { return previous_; }
 
   // Notes that `key` found no exact program. True if it recurs enough to deserve one.

@@ -1,12 +1,12 @@
 #pragma once
 
+#include "programs/cache.h"
 #include "programs/explain.h"
-#include "programs/family.h"
-#include "programs/program_cache.h"
+#include "programs/shape_history.h"
 
 namespace tpu::runtime {
 
-struct Choice {
+struct Selection {
   ProgramPtr program;
   // Empty for an exact program.
   ir::Numbers symbol_values;
@@ -20,20 +20,20 @@ enum class PaddingMode : uint8_t { Off, On, Poisoned };
 // Finds the program for a trace: an exact one, else a padded one that covers it, else a new one.
 // A structure is compiled exactly at first, and padded when it returns with other numbers.
 // Used under the launch lock.
-class Chooser {
+class ProgramSelector {
  public:
-  static Chooser& get();
+  static ProgramSelector& get();
 
   // `flags` are for the compiler, besides the target's own.
-  Choice choose(const ir::Trace& trace, const pjrt::Options& flags);
+  Selection choose(const ir::Trace& trace, const pjrt::Options& flags);
 
   void set_padding_mode(PaddingMode mode) { mode_ = mode; }
   void clear();
 
  private:
-  Chooser();
+  ProgramSelector();
 
-  RecentMap<Hash, Family> families_;
+  RecentMap<Hash, ShapeHistory> histories_;
   Explainer explainer_;
   PaddingMode mode_;
 };

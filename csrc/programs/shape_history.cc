@@ -1,4 +1,4 @@
-#include "programs/family.h"
+#include "programs/shape_history.h"
 
 namespace tpu::runtime {
 namespace {
@@ -9,7 +9,7 @@ Hash paddings_key(const ir::Trace& trace) { return Hash(trace.structure()).add("
 
 }  // namespace
 
-const std::vector<bool>& Family::sight(const ir::Trace& trace) {
+const std::vector<bool>& ShapeHistory::observe(const ir::Trace& trace) {
   previous_.swap(latest_);
   latest_ = trace.numbers();
 
@@ -30,10 +30,10 @@ const std::vector<bool>& Family::sight(const ir::Trace& trace) {
 
 // The bar rises as programs are earned, since data sorted by length repeats each size for a
 // while and never returns to it.
-bool Family::earns_exact_program(const Hash& key) {
-  constexpr int kWindow = 64;
+bool ShapeHistory::earns_exact_program(const Hash& key) {
+  constexpr int kRemembered = 64;
   recent_misses_.push_back(key);
-  if (recent_misses_.size() > kWindow) recent_misses_.pop_front();
+  if (recent_misses_.size() > kRemembered) recent_misses_.pop_front();
   const int bar = 8 << std::min(exact_programs_earned_ / 4, 3);
   if (std::ranges::count(recent_misses_, key) < bar) return false;
   std::erase(recent_misses_, key);
@@ -41,11 +41,11 @@ bool Family::earns_exact_program(const Hash& key) {
   return true;
 }
 
-void Family::widen_pattern(const ir::Pattern& other) {
+void ShapeHistory::widen_pattern(const ir::Pattern& other) {
   pattern_ = pattern_ ? ir::generalise(*pattern_, other) : other;
 }
 
-void Family::add(ir::Padding padding) {
+void ShapeHistory::add(ir::Padding padding) {
   const Hash hash = padding.hash();
   if (std::ranges::count(padded_, hash, &Padded::hash) > 0) return;
   if (padded_.size() == kMostVariants) padded_.erase(padded_.begin());
@@ -57,7 +57,7 @@ void Family::add(ir::Padding padding) {
   padded_.insert(place, std::move(added));
 }
 
-void Family::load(const ir::Trace& trace, const DiskCache& disk) {
+void ShapeHistory::load(const ir::Trace& trace, const DiskCache& disk) {
   const auto entry = disk.read(paddings_key(trace));
   if (!entry) return;
   for (EntryReader reader(*entry); !reader.rest().empty();) {
@@ -68,7 +68,7 @@ void Family::load(const ir::Trace& trace, const DiskCache& disk) {
   }
 }
 
-void Family::save(const ir::Trace& trace, DiskCache& disk) const {
+void ShapeHistory::save(const ir::Trace& trace, DiskCache& disk) const {
   EntryWriter entry;
   for (const Padded& each : padded_) {
     entry.list(each.padding.pattern);

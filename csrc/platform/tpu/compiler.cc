@@ -1,4 +1,4 @@
-#include "platform/tpu/verify.h"
+#include "platform/tpu/compiler.h"
 
 #include "diagnostics/metrics.h"
 #include "host/settings.h"
@@ -67,41 +67,41 @@ pjrt::Topology describe(const Slice& slice) {
 
 }  // namespace
 
-const Verifier* Verifier::get() {
+const TpuCompiler* TpuCompiler::get() {
   const auto chip = settings::verify();
   return chip ? &of(*chip) : nullptr;
 }
 
-const Verifier& Verifier::of(const std::string& chip) {
-  static auto& verifiers = *new std::map<std::string, const Verifier*>;
-  const Verifier*& verifier = verifiers[chip];
-  if (verifier == nullptr) verifier = new Verifier(chip);
+const TpuCompiler& TpuCompiler::of(const std::string& chip) {
+  static auto& verifiers = *new std::map<std::string, const TpuCompiler*>;
+  const TpuCompiler*& verifier = verifiers[chip];
+  if (verifier == nullptr) verifier = new TpuCompiler(chip);
   return *verifier;
 }
 
-std::vector<std::tuple<std::string, std::string, int64_t>> Verifier::slices() {
+std::vector<std::tuple<std::string, std::string, int64_t>> TpuCompiler::slices() {
   std::vector<std::tuple<std::string, std::string, int64_t>> all;
   all.reserve(kSlices.size());
   for (const Slice& slice : kSlices) all.emplace_back(slice.name, slice.topology, slice.devices);
   return all;
 }
 
-void Verifier::validate(const std::string& chip) {
+void TpuCompiler::validate(const std::string& chip) {
   find_slice(chip);
   plugin_path("tpu");
 }
 
-int64_t Verifier::take_most_temporary_bytes() { return std::exchange(most_temporary_bytes, 0); }
+int64_t TpuCompiler::take_most_temporary_bytes() { return std::exchange(most_temporary_bytes, 0); }
 
-std::string Verifier::stablehlo(const ir::Graph& graph, const std::vector<int64_t>& donations) {
+std::string TpuCompiler::stablehlo(const ir::Graph& graph, const std::vector<int64_t>& donations) {
   return kTpu.to_stablehlo(graph, donations);
 }
 
-Verifier::Verifier(std::string chip)
+TpuCompiler::TpuCompiler(std::string chip)
     : chip_(std::move(chip)), topology_(describe(find_slice(chip_))) {}
 
-void Verifier::verify(const ir::Graph& graph, const std::vector<int64_t>& donations,
-                      const std::vector<int64_t>& ranks) const {
+void TpuCompiler::verify(const ir::Graph& graph, const std::vector<int64_t>& donations,
+                         const std::vector<int64_t>& ranks) const {
   const int64_t devices = find_slice(chip_).devices;
   TPU_REQUIRE(ranks.empty() || std::ranges::max(ranks) < devices, "a collective of the ranks ",
               ranks, " does not fit the ", devices, " device(s) of ", chip_,
@@ -116,14 +116,14 @@ void Verifier::verify(const ir::Graph& graph, const std::vector<int64_t>& donati
   ++metrics().programs_verified;
 }
 
-pjrt::Statistics Verifier::compile(const ir::Graph& graph, const std::vector<int64_t>& donations,
-                                   const std::vector<int64_t>& ranks,
-                                   const pjrt::Options& extra_flags) const {
+pjrt::Statistics TpuCompiler::compile(const ir::Graph& graph, const std::vector<int64_t>& donations,
+                                      const std::vector<int64_t>& ranks,
+                                      const pjrt::Options& extra_flags) const {
   return compile(stablehlo(graph, donations), ranks, extra_flags);
 }
 
-pjrt::Statistics Verifier::compile(std::string stablehlo, const std::vector<int64_t>& ranks,
-                                   const pjrt::Options& extra_flags) const {
+pjrt::Statistics TpuCompiler::compile(std::string stablehlo, const std::vector<int64_t>& ranks,
+                                      const pjrt::Options& extra_flags) const {
   pjrt::Options flags = kTpu.compiler_flags();
   flags.insert(flags.end(), extra_flags.begin(), extra_flags.end());
   const Dump dump(str(Hash().add(stablehlo).hex(), '.', chip_), stablehlo, flags);
