@@ -52,41 +52,42 @@ std::vector<Numbers> require_same(Group& group, const Numbers& intent) {
 }
 
 // In the order of their first use, which is how ranks with other groups refer to them.
-Numbers groups_of(const ir::Trace& trace) {
+Numbers groups_of(const shapes::Trace& trace) {
   Numbers groups;
-  for (const Node* node : trace.collectives()) {
-    const int64_t group = Collective::of(*node).group;
+  for (const int32_t at : trace.collectives()) {
+    const int64_t group = trace[at].as<Collective>().group;
     if (std::ranges::count(groups, group) == 0) groups.push_back(group);
   }
   return groups;
 }
 
 // All that must be equal: everything but offsets, donation and the ids of groups.
-Hash outline(const ir::Trace& trace, const Numbers& groups) {
+Hash outline(const shapes::Trace& trace, const Numbers& groups) {
   Hash hash;
-  for (const Node* node : trace.nodes()) {
+  for (int32_t at = 0; at < trace.size(); ++at) {
+    const Node* node = &trace[at];
     hash.add_all(node->shape).add(trace.output_index(node));
     if (node->op != ir::Op::Collective) {
-      ir::Trace::hash_structure(*node, hash);
+      trace.hash_structure(at, hash);
       continue;
     }
-    const Collective collective = Collective::of(*node);
+    const Collective collective = node->as<Collective>();
     hash.add(static_cast<uint64_t>(collective.kind))
         .add(static_cast<uint64_t>(collective.combiner))
         .add(collective.size)
         .add(std::ranges::find(groups, collective.group) - groups.begin())
-        .add(ir::Trace::position(node->operands[0].node()));
+        .add(trace.operands(at)[0]);
   }
   return hash;
 }
 
 // The groups that the ranks use in place of `group`, one after another.
-ir::Dims partition(Group& world, const Group& group) {
+Numbers partition(Group& world, const Group& group) {
   const std::vector<Numbers> all = world.share(group.ranks());
-  ir::Dims replicas;
+  Numbers replicas;
   for (const Numbers& ranks : std::set(all.begin(), all.end()))
-    replicas.append({ranks.begin(), ranks.end()});
-  TPU_REQUIRE(replicas.size() == world.size(),
+    replicas.insert(replicas.end(), ranks.begin(), ranks.end());
+  TPU_REQUIRE(std::ssize(replicas) == world.size(),
               "under spmd_safe, the groups that the ranks use for a collective "
               "must divide the ranks among them, but they are ",
               all);
@@ -95,30 +96,31 @@ ir::Dims partition(Group& world, const Group& group) {
 
 }  // namespace
 
-Selection choose_in_lockstep(const ir::Trace& trace, const pjrt::Options& flags) {
+Selection choose_in_lockstep(const shapes::Trace& trace, std::vector<bool> donatable,
+                             const pjrt::Options& flags) {
   const std::shared_ptr<Group> world = Group::world();
   const Numbers groups = groups_of(trace);
-  std::vector<bool> donatable = trace.donatable();
   Hash shared = outline(trace, groups).add(pjrt::compile_options(flags));
   const Hash details = Hash().add_all(trace.numbers()).add_all(donatable);
   const std::vector<Numbers> intents = require_same(
       *world, {kProgram, std::ssize(trace.collectives()), static_cast<int64_t>(shared.word()),
                static_cast<int64_t>(details.word())});
 
-  ir::Padding padding{.pattern = trace.numbers()};
+  shapes::Padding padding{.pattern = trace.numbers()};
   if (std::ranges::count(intents, intents[0]) != world->size()) {
     const std::vector<Numbers> numbers = world->share(trace.numbers());
     padding.pattern = numbers[0];
-    for (const Numbers& other : numbers) padding.pattern = ir::generalise(padding.pattern, other);
+    for (const Numbers& other : numbers)
+      padding.pattern = shapes::generalise(padding.pattern, other);
     for (const Numbers& other : world->share({donatable.begin(), donatable.end()})) {
       for (size_t i = 0; i < other.size(); ++i) donatable[i] = donatable[i] && other[i] != 0;
     }
   }
   Selection choice{.symbol_values =
-                       ir::match(padding.pattern, trace.numbers()).value_or(Numbers())};
+                       shapes::match(padding.pattern, trace.numbers()).value_or(Numbers())};
   padding.capacities.resize(choice.symbol_values.size());
 
-  std::map<int64_t, ir::Dims> replicas;
+  std::map<int64_t, Numbers> replicas;
   for (const int64_t id : groups) {
     const std::shared_ptr<Group> group = Group::find(id);
     replicas[id] = partition(*world, *group);
@@ -131,7 +133,7 @@ Selection choose_in_lockstep(const ir::Trace& trace, const pjrt::Options& flags)
     devices.push_back(world->device_id(rank));
 
   const auto graph = [&] {
-    return ir::with_replicas(ir::close(trace, &padding),
+    return ir::with_replicas(shapes::close(trace, &padding),
                              [&](int64_t id) { return replicas.at(id); });
   };
   const Hash key = shared.add(padding.hash()).add_all(donatable).add_all(devices);

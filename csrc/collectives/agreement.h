@@ -9,7 +9,8 @@ namespace tpu::runtime {
 
 // For a trace with collectives, the one program that all ranks of the job then run. Sizes are
 // exact, and offsets that differ between ranks become run-time inputs. Needs the launch lock.
-Selection choose_in_lockstep(const ir::Trace& trace, const pjrt::Options& flags);
+Selection choose_in_lockstep(const shapes::Trace& trace, std::vector<bool> donatable,
+                             const pjrt::Options& flags);
 
 // On the CPU platform such a program talks through the hosts, which must be left to it.
 void note_lockstep_launch(const LaunchPtr& launch);

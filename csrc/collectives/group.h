@@ -5,7 +5,7 @@
 #include <mutex>
 #include <span>
 
-#include "ir/build/collective.h"
+#include "ir/build/builder.h"
 #include "shapes/trace.h"
 
 namespace tpu::runtime {

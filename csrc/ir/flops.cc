@@ -29,17 +29,20 @@ double own_flops(const Node& node) {
   const Values& in = node.operands;
   switch (node.op) {
     case Op::Matmul:
-      return sums(product(node.shape), in[0].size(node.attributes[0] != 0 ? -2 : -1));
+      return sums(product(node.shape), in[0].size(node.as<attr::Matmul>().transposed_a ? -2 : -1));
     case Op::RaggedMatmul:
       return sums(in[0].numel(), node.shape.back());
     case Op::Convolve: {
       double flops = sums(product(node.shape), in[1].numel() / in[1].size(0));
       // The zeros between the elements of a dilated input are not multiplied.
-      for (const Slide& slide : slides_of(node)) flops /= static_cast<double>(slide.input_dilation);
+      for (const Slide& slide : node.as<attr::Convolve>().slides)
+        flops /= static_cast<double>(slide.input_dilation);
       return flops;
     }
     case Op::Attention:
       return attention_flops(node);
+    case Op::Call:
+      return node.as<attr::Call>().function->flops;
     default:
       return 0;
   }
@@ -50,12 +53,13 @@ double turns_of(const Node& loop) {
   if (condition->op != Op::Less || condition->operands[0]->op != Op::Carried) return 1;
   const Value& limit = condition->operands[1];
   const bool known = limit->op == Op::Scalar || limit->op == Op::Constant;
-  return known && is(limit.dtype(), kInteger) ? static_cast<double>(limit->attributes[0]) : 1;
+  return known && is(limit.dtype(), kInteger) ? static_cast<double>(limit->as<attr::Literal>().bits)
+                                              : 1;
 }
 
 }  // namespace
 
-double count_flops(const Graph& graph, const std::function<double(int64_t)>& of_call) {
+double count_flops(const Graph& graph) {
   const Nesting nesting = nesting_of(graph);
   const auto level_of = [&](const Node* node) {
     return static_cast<int64_t>(std::bit_width(nesting.at(node)));
@@ -65,10 +69,10 @@ double count_flops(const Graph& graph, const std::function<double(int64_t)>& of_
     const auto is_outside = [&](const Node* node) { return level_of(node) < level; };
     for (const Node* node : topological_order(part, is_outside)) {
       if (level_of(node) != level) continue;
-      total += node->op == Op::Call ? of_call(node->attributes[0]) : own_flops(*node);
+      total += own_flops(*node);
       if (node->op != Op::Loop) continue;
       const Graph body{.results = {node->operands.begin(), node->operands.end()}};
-      total += turns_of(*node) * count(body, node->attributes[0] + 1);
+      total += turns_of(*node) * count(body, node->as<attr::Loop>().depth + 1);
     }
     return total;
   };

@@ -44,8 +44,8 @@ Nesting nesting_of(const Graph& graph) {
   for (const Node* node : topological_order(graph)) {
     uint64_t bits = 0;
     for (const Value& operand : node->operands) bits |= nesting[operand.node()];
-    if (node->op == Op::Carried) bits = uint64_t{1} << node->attributes[0];
-    if (node->op == Op::Loop) bits &= ~(uint64_t{1} << node->attributes[0]);
+    if (node->op == Op::Carried) bits = uint64_t{1} << node->as<attr::Loop>().depth;
+    if (node->op == Op::Loop) bits &= ~(uint64_t{1} << node->as<attr::Loop>().depth);
     nesting[node] = bits;
   }
   return nesting;
@@ -75,54 +75,20 @@ Graph merge_duplicates(const Graph& graph) {
   return rewrite(graph, [&](const Node& node, const Values& operands) {
     if (node.op == Op::Parameter || node.op == Op::Carried) return Value();
     Hash key = Hash().add(static_cast<uint64_t>(node.op)).add(static_cast<uint64_t>(node.dtype));
-    key.add_all(node.shape).add_all(node.attributes);
+    add_attributes(key.add_all(node.shape), node.attributes);
     for (const Value& operand : operands) key.add(reinterpret_cast<uintptr_t>(operand.node()));
     Value& first = built[key];
     return first ? first : first = with_operands(node, operands);
   });
 }
 
-std::vector<int64_t> pair_donations(const Graph& graph, const std::vector<bool>& donatable) {
-  // The donatable parameters that each node could overwrite as it reads them, nearest first.
-  constexpr int64_t kMostCandidates = 5;
-  std::unordered_map<const Node*, Dims> candidates;
-  for (size_t i = 0; i < donatable.size(); ++i) {
-    if (donatable[i]) candidates[graph.parameters[i].node()] = {static_cast<int64_t>(i)};
-  }
-  for (const Node* node : topological_order(graph)) {
-    const bool updates = node->op == Op::Update || node->op == Op::DynamicUpdate ||
-                         node->op == Op::Scatter || node->op == Op::Reshape;
-    const bool returned = node->op == Op::Result && node->operands[0]->op == Op::Call;
-    if (!updates && !returned && !is_elementwise(node->op)) continue;
-    Dims inherited;
-    for (const Value& operand : returned ? node->operands[0]->operands : node->operands) {
-      const auto found = candidates.find(operand.node());
-      if (found == candidates.end() || operand.numel() != product(node->shape)) continue;
-      for (const int64_t parameter : found->second) {
-        if (inherited.size() < kMostCandidates && !inherited.contains(parameter)) {
-          inherited.push_back(parameter);
-        }
-      }
-    }
-    if (!inherited.empty()) candidates[node] = std::move(inherited);
-  }
-
-  // Every result gets its first choice before any gets its second.
-  std::vector<int64_t> pairing(graph.parameters.size(), -1);
-  std::vector<bool> paired(graph.results.size());
-  for (int64_t choice = 0; choice < kMostCandidates; ++choice) {
-    for (size_t i = 0; i < graph.results.size(); ++i) {
-      const Value& result = graph.results[i];
-      const Dims& options = candidates[result.node()];
-      if (paired[i] || choice >= options.size() || pairing[options[choice]] >= 0) continue;
-      const Value& parameter = graph.parameters[options[choice]];
-      if (parameter.dtype() == result.dtype() && parameter.shape() == result.shape()) {
-        pairing[options[choice]] = static_cast<int64_t>(i);
-        paired[i] = true;
-      }
-    }
-  }
-  return pairing;
+Graph with_replicas(const Graph& graph, const std::function<Numbers(int64_t)>& of_group) {
+  return rewrite(graph, [&](const Node& node, const Values& operands) {
+    if (node.op != Op::Collective) return Value();
+    Collective collective = node.as<Collective>();
+    collective.replicas = of_group(collective.group);
+    return make(node.op, node.dtype, node.shape, operands, std::move(collective));
+  });
 }
 
 }  // namespace tpu::ir

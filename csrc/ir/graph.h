@@ -35,8 +35,7 @@ Graph rewrite(const Graph& graph, const Rule& rule);
 // Makes one node of those that compute the same from the same operands.
 Graph merge_duplicates(const Graph& graph);
 
-// For each parameter, the result that should reuse its buffer, or -1. Only a result computed
-// from the parameter qualifies, since XLA would copy to satisfy an unrelated pairing.
-std::vector<int64_t> pair_donations(const Graph& graph, const std::vector<bool>& donatable);
+// The graph, with the replicas that `of_group` gives for the group of each collective.
+Graph with_replicas(const Graph& graph, const std::function<Numbers(int64_t)>& of_group);
 
 }  // namespace tpu::ir

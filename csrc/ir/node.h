@@ -3,39 +3,10 @@
 #include <atomic>
 #include <memory>
 
-#include "ir/op.h"
+#include "ir/attributes.h"
 #include "support/error.h"
-#include "support/inline_vector.h"
 
 namespace tpu::ir {
-
-using Dims = InlineVector<int64_t, 5>;
-
-inline int64_t product(const Dims& dims) {
-  int64_t result = 1;
-  for (const int64_t size : dims) result *= size;
-  return result;
-}
-
-// 0, 1, ..., count - 1.
-Dims all_axes(int64_t count);
-// The items of `dims` at `axes`, and those not at `axes`.
-Dims select_axes(const Dims& dims, const Dims& axes);
-Dims remove_axes(const Dims& dims, const Dims& axes);
-Dims row_major_strides(const Dims& shape);
-
-// Calls visit(row, offset) for each row along the last axis of `shape`, laid out with `strides`.
-template <class Visit>
-void for_each_row(const Dims& shape, const Dims& strides, const Visit& visit) {
-  const int64_t rows = product(shape.slice(0, shape.size() - 1));
-  for (int64_t row = 0; row < rows; ++row) {
-    int64_t offset = 0;
-    for (int64_t axis = shape.size() - 2, rest = row; axis >= 0; rest /= shape[axis--]) {
-      offset += rest % shape[axis] * strides[axis];
-    }
-    visit(row, offset);
-  }
-}
 
 // What an Op::Data node stands for. Only the runtime knows what is inside.
 class Resource {
@@ -78,29 +49,29 @@ class Value {
 
 using Values = InlineVector<Value, 3>;
 
-// Nodes never change once built, so any thread may read them without a lock.
+// Nodes never change once built, but for their count of references. So any thread may read them
+// without a lock, and any number of traces may hold one.
 struct Node {
   Op op;
   DType dtype;
   mutable std::atomic<int32_t> references{0};
   Dims shape;
   Values operands;
-  Dims attributes;
+  Attributes attributes;
   std::unique_ptr<Resource> resource;
   const char* origin;  // The PyTorch op that built the node, for messages.
 
-  // Reductions, scans and scatters list a combiner and then axes.
-  Op combiner() const { return static_cast<Op>(attributes[0]); }
-  Dims combined_axes() const { return attributes.slice(1, attributes.size()); }
-
-  // Scratch space of ir::Trace.
-  mutable uint64_t trace_id = 0;
-  mutable int32_t trace_position = 0;
+  // Throws unless the op's attributes are of this type.
+  template <class Fields>
+  const Fields& as() const {
+    return std::get<Fields>(attributes);
+  }
 };
 
-// Builds a node without checking it. Lowerings use ir/build/builder.h instead.
-Value make(Op op, DType dtype, Dims shape, Values operands = {}, Dims attributes = {},
-           std::unique_ptr<Resource> resource = nullptr);
+// These build a node without checking it. Lowerings use ir/build/builder.h instead.
+Value make(Op op, DType dtype, Dims shape, Values operands = {});
+Value make(Op op, DType dtype, Dims shape, Values operands, Attributes attributes);
+Value make_data(DType dtype, Dims shape, std::unique_ptr<Resource> resource);
 
 // Names the origin of the nodes that this thread builds while it lives. `name` is not copied.
 class OriginScope {

@@ -62,7 +62,7 @@ namespace tpu::ir {
   X(Select, "stablehlo.select", kAnyKind)                     \
   X(Threefry, "", kUnsigned)
 
-// The operands and attributes of these are described by their builders, most in ir/build/builder.h.
+// The operands of these are described by their builders, in ir/build/builder.h.
 #define TPU_FOR_EACH_OTHER_OP(X)                               \
   X(Data, "", kAnyKind)                                        \
   X(Parameter, "", kAnyKind)                                   \
@@ -124,8 +124,6 @@ constexpr const OpInfo& info(Op op) { return kOps[static_cast<size_t>(op)]; }
 constexpr bool is_elementwise(Op op) { return op < Op::Data; }
 constexpr bool is_comparison(Op op) { return op >= Op::Equal && op <= Op::LessEqual; }
 
-// The attributes of these ops are offsets. Like sizes, they may change without changing the
-// structure of a program.
 constexpr bool has_offsets(Op op) { return op == Op::Slice || op == Op::Update; }
 
 }  // namespace tpu::ir

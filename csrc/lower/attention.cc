@@ -91,7 +91,10 @@ Value window_of(const Value& x, const Values& start, const Dims& shape, int dept
     for (const int64_t axis : axes) inner.push_back(start[axis]);
     return window_of(x->operands[0], inner, select_axes(shape, axes), depth + 1);
   };
-  if (x->op == Op::Broadcast) return broadcast(of_operand(x->attributes), shape, x->attributes);
+  if (x->op == Op::Broadcast) {
+    const Dims& axes = x->as<attr::Broadcast>().axes;
+    return broadcast(of_operand(axes), shape, axes);
+  }
   if (x->op == Op::Reshape) {
     // It may only add axes of one element.
     Dims kept;
@@ -268,7 +271,9 @@ Graph rewrite_attention(const Graph& graph,
   std::map<std::vector<int64_t>, Values> computed;
   return rewrite(merge_duplicates(graph), [&](const Node& node, const Values& operands) {
     if (!is_long(&node)) return Value();
-    std::vector<int64_t> key(node.attributes.begin() + 1, node.attributes.end());
+    const auto& pattern = node.as<attr::Attention>();
+    std::vector<int64_t> key{pattern.behind, pattern.ahead,
+                             static_cast<int64_t>(pattern.precision)};
     for (const Value& operand : node.operands)
       key.push_back(reinterpret_cast<intptr_t>(operand.node()));
     Values& results = computed[key];

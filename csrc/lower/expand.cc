@@ -3,7 +3,7 @@
 #include <bit>
 #include <cmath>
 
-#include "ir/build/collective.h"
+#include "ir/build/builder.h"
 #include "ir/build/math.h"
 
 namespace tpu::target {
@@ -33,14 +33,16 @@ Value expand_threefry(const Values& operands) {
 Value expand_update(const Node& node, const Values& operands) {
   const DType dtype = index_dtype(std::ranges::max(node.shape));
   Values start;
-  for (const int64_t offset : node.attributes) start.push_back(integer_constant(offset, dtype));
+  for (const int64_t offset : node.as<attr::Offsets>().start)
+    start.push_back(integer_constant(offset, dtype));
   return dynamic_update(operands[0], operands[1], start);
 }
 
 Value expand_single_scatter(const Node& node, const Values& operands) {
   const Value& index = operands[2];
-  if (node.combiner() != Op::Select || operands.size() != 3 || index.numel() != 1) return {};
-  const int64_t axis = node.attributes[1];
+  const auto& [combiner, axes] = node.as<attr::Scatter>();
+  if (combiner != Op::Select || operands.size() != 3 || index.numel() != 1) return {};
+  const int64_t axis = axes[0];
   Dims shape = node.shape;
   shape[axis] = 1;
   Values start(shape.size(), constant(0, index.dtype()));
@@ -57,12 +59,13 @@ Value expand_top_k(const Node& node, const Values& operands) {
   constexpr int64_t kLeastRatio = 64;
   const Value& sorted = operands[0];
   if (sorted->op != Op::Sort) return {};
-  const int64_t axis = sorted->attributes[0], size = sorted.size(axis), k = node.shape[axis];
-  if (k == 0 || size < k * kLeastRatio || node.attributes[axis] != 0 ||
+  const auto& order = sorted->as<attr::Sort>();
+  const int64_t axis = order.axis, size = sorted.size(axis), k = node.shape[axis];
+  if (k == 0 || size < k * kLeastRatio || node.as<attr::Offsets>().start[axis] != 0 ||
       product(node.shape) / k != sorted.numel() / size) {
     return {};
   }
-  const bool descending = sorted->attributes[1] != 0;
+  const bool descending = order.descending;
   const int64_t rows = sorted.numel() / size,
                 length =
                     std::llround(std::sqrt(static_cast<double>(size) / static_cast<double>(k)));
@@ -87,7 +90,7 @@ Value expand_top_k(const Node& node, const Values& operands) {
   const Value blocks = sort(leaders(firsts), 1, false).values;
   const auto chosen = [&](const Value& x) { return reshape(take(x, blocks), {rows, k * length}); };
   const Value wanted =
-      sorted->attributes[2] == 0 ? keys : in_blocks(sorted->operands[1], constant(0, node.dtype));
+      order.picked == 0 ? keys : in_blocks(sorted->operands[1], constant(0, node.dtype));
   Dims shape = remove_axes(node.shape, {axis});
   shape.push_back(k);
   return move_axis(reshape(take(chosen(wanted), leaders(chosen(keys))), shape), shape.size() - 1,
@@ -111,8 +114,9 @@ Value expand_scan(Op combiner, const Value& x, int64_t axis) {
 }
 
 Value expand_matmul(const Node& node, const Values& operands) {
-  const Value a = node.attributes[0] != 0 ? swap_last_axes(operands[0]) : operands[0];
-  const Value b = node.attributes[1] != 0 ? swap_last_axes(operands[1]) : operands[1];
+  const auto& product = node.as<attr::Matmul>();
+  const Value a = product.transposed_a ? swap_last_axes(operands[0]) : operands[0];
+  const Value b = product.transposed_b ? swap_last_axes(operands[1]) : operands[1];
   return sum(unsqueeze(a, a.rank()) * unsqueeze(b, b.rank() - 2), {a.rank() - 1});
 }
 
@@ -122,7 +126,7 @@ Value expand_ragged_matmul(const Node& node, const Values& operands) {
   const int64_t rows = a.size(0), groups = operands[2].size(0);
   const auto typical = static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(rows / groups)));
   const int64_t tile = std::min(std::clamp<int64_t>(typical, 8, 256), rows);
-  const auto precision = static_cast<Precision>(node.attributes[1]);
+  const auto precision = node.as<attr::Matmul>().precision;
   const Value zero = constant(0, DType::S32);
   const Value ends =
       minimum(scan(Op::Add, maximum(operands[2], 0), 0), integer_constant(rows, DType::S32));
@@ -149,7 +153,8 @@ Value expand_ragged_matmul(const Node& node, const Values& operands) {
     const Value matrix = reshape(dynamic_slice(b, {group, zero, zero}, {1, b.size(1), b.size(2)}),
                                  {b.size(1), b.size(2)});
     const Value part =
-        matmul(rows_of(a), node.attributes[0] != 0 ? swap_last_axes(matrix) : matrix, precision);
+        matmul(rows_of(a), node.as<attr::Matmul>().transposed_b ? swap_last_axes(matrix) : matrix,
+               precision);
     const Value at = iota(part.shape(), 0, DType::S32) + start;
     return {stop, add_at(where((at >= row) & (at < stop), part, 0), {start, zero})};
   };
@@ -160,7 +165,7 @@ Value expand_ragged_matmul(const Node& node, const Values& operands) {
 }
 
 Value expand_reduction_across_ranks(const Node& node, const Values& operands) {
-  Collective collective = Collective::of(node);
+  Collective collective = node.as<Collective>();
   const bool is_plain = collective.combiner == Op::Add || collective.combiner == Op::Max ||
                         collective.combiner == Op::Min;
   if (!collective.reduces() || (is_plain && width(node.dtype) <= 4)) return {};
@@ -168,7 +173,7 @@ Value expand_reduction_across_ranks(const Node& node, const Values& operands) {
                                                                    : Collective::Kind::AllToAll;
   Dims shape = node.shape;
   shape.insert(0, collective.size);
-  const Value parts = reshape(collective.build(operands[0]), shape);
+  const Value parts = reshape(exchange(collective, operands[0]), shape);
   if (collective.combiner != Op::And && collective.combiner != Op::Or)
     return reduce(collective.combiner, parts, {0});
   Value result = narrow(parts, 0, 0, 1);

@@ -4,7 +4,6 @@
 
 #include "lower/attention.h"
 #include "lower/expand.h"
-#include "lower/foreign.h"
 #include "lower/stablehlo/printer.h"
 #include "platform/cpu/convolution.h"
 #include "platform/cpu/fusion.h"
@@ -19,8 +18,8 @@ using namespace ir;
 std::string Target::to_stablehlo(const Graph& graph, const std::vector<int64_t>& donations) const {
   Graph lowered = rewrite(graph, [](const Node& node, const Values& operands) {
     if (node.op == Op::Update) return expand_update(node, operands);
-    if (node.op == Op::Scan && node.combiner() == Op::LogAddExp)
-      return expand_scan(node.combiner(), operands[0], node.attributes[1]);
+    if (node.op == Op::Scan && node.as<attr::Scan>().combiner == Op::LogAddExp)
+      return expand_scan(Op::LogAddExp, operands[0], node.as<attr::Scan>().axis);
     if (node.op == Op::Slice) return expand_top_k(node, operands);
     return node.op == Op::Scatter ? expand_single_scatter(node, operands) : Value();
   });
@@ -46,7 +45,8 @@ std::string Target::to_stablehlo(const Graph& graph, const std::vector<int64_t>&
         node.op == Op::Matmul && is(node.dtype, kInteger) && width(node.dtype) == 8;
     return long_product && platform != Platform::Cpu ? expand_matmul(node, operands) : Value();
   });
-  return print_stablehlo(lowered, donations, foreign_functions(lowered, platform == Platform::Tpu));
+  return print_stablehlo(lowered, donations,
+                         platform == Platform::Tpu ? &Foreign::for_tpu : &Foreign::portable);
 }
 
 pjrt::Options Target::compiler_flags(const Graph& graph) const {

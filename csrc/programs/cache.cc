@@ -8,6 +8,7 @@
 #include "host/interrupt.h"
 #include "host/machine.h"
 #include "host/settings.h"
+#include "ir/donation.h"
 #include "pjrt/compile_options.h"
 #include "platform/tpu/compiler.h"
 #include "programs/dump.h"

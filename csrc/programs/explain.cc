@@ -8,26 +8,27 @@ namespace {
 constexpr size_t kMostOutlines = 32;
 
 // Inputs were made by an earlier program, so they are named after the first op that reads them.
-const char* origin_of(const ir::Trace& trace, const ir::Node* node) {
-  if (node->op != ir::Op::Data) return node->origin;
-  for (const ir::Node* user : trace.nodes()) {
-    if (std::ranges::count(user->operands, node, &ir::Value::node) > 0) return user->origin;
+const char* origin_of(const shapes::Trace& trace, int32_t position) {
+  for (int32_t user = position; user < trace.size() && trace[position].op == ir::Op::Data; ++user) {
+    if (std::ranges::count(trace.operands(user), position) > 0) return trace[user].origin;
   }
-  return node->origin;
+  return trace[position].origin;
 }
 
-std::string explain_numbers(const ir::Trace& trace, const ir::Numbers& before) {
-  for (const ir::Node* node : trace.nodes()) {
-    const auto first = before.begin() + trace.first_number(node);
+std::string explain_numbers(const shapes::Trace& trace, const ir::Numbers& before) {
+  for (int32_t at = 0; at < trace.size(); ++at) {
+    const ir::Node* node = &trace[at];
+    const auto first = before.begin() + trace.first_number(at);
     const auto middle = first + node->shape.size();
     if (const ir::Dims shape(first, middle); shape != node->shape) {
-      return str("a size changed: ", origin_of(trace, node), " has ", node->shape, ", and had ",
+      return str("a size changed: ", origin_of(trace, at), " has ", node->shape, ", and had ",
                  shape);
     }
     if (!has_offsets(node->op)) continue;
-    if (const ir::Dims start(middle, middle + node->attributes.size()); start != node->attributes) {
-      return str("an offset changed: ", node->origin, " has a view at ", node->attributes,
-                 ", and had it at ", start);
+    const ir::Dims& now = node->as<ir::attr::Offsets>().start;
+    if (const ir::Dims start(middle, middle + now.size()); start != now) {
+      return str("an offset changed: ", node->origin, " has a view at ", now, ", and had it at ",
+                 start);
     }
   }
   return "the same sizes keep recurring, other large inputs may be overwritten, or the program "
@@ -36,15 +37,16 @@ std::string explain_numbers(const ir::Trace& trace, const ir::Numbers& before) {
 
 }  // namespace
 
-Explainer::Outline Explainer::outline(const ir::Trace& trace) {
+Explainer::Outline Explainer::outline(const shapes::Trace& trace) {
   Outline result{.structure = trace.structure(), .numbers = trace.numbers()};
-  for (const ir::Node* node : trace.nodes()) {
+  for (int32_t at = 0; at < trace.size(); ++at) {
+    const ir::Node* node = &trace[at];
     Hash hash;
-    ir::Trace::hash_structure(*node, hash);
+    trace.hash_structure(at, hash);
     result.steps.push_back({hash.word(), node->op, node->dtype,
                             static_cast<int32_t>(node->shape.size()), node->origin});
-    for (const ir::Value& operand : node->operands) {
-      Step& input = result.steps[ir::Trace::position(operand.node())];
+    for (const int32_t operand : trace.operands(at)) {
+      Step& input = result.steps[operand];
       if (input.op == ir::Op::Data) input.origin = node->origin;
     }
   }
@@ -56,12 +58,12 @@ std::string Explainer::describe(const Step& step) {
              step.rank, ")");
 }
 
-void Explainer::remember(const ir::Trace& trace) {
+void Explainer::remember(const shapes::Trace& trace) {
   outlines_.push_front(outline(trace));
   if (outlines_.size() > kMostOutlines) outlines_.pop_back();
 }
 
-std::string Explainer::explain(const ir::Trace& trace) const {
+std::string Explainer::explain(const shapes::Trace& trace) const {
   const std::vector<Step> steps = outline(trace).steps;
   const Outline* nearest = nullptr;
   int64_t shared = 0;

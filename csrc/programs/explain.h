@@ -10,8 +10,8 @@ namespace tpu::runtime {
 // Remembers the latest programs, to say how a new one differs from the nearest of them.
 class Explainer {
  public:
-  void remember(const ir::Trace& trace);
-  std::string explain(const ir::Trace& trace) const;
+  void remember(const shapes::Trace& trace);
+  std::string explain(const shapes::Trace& trace) const;
 
  private:
   struct Step {
@@ -27,7 +27,7 @@ class Explainer {
     ir::Numbers numbers;
   };
 
-  static Outline outline(const ir::Trace& trace);
+  static Outline outline(const shapes::Trace& trace);
   static std::string describe(const Step& step);
 
   std::deque<Outline> outlines_;

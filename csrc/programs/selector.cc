@@ -10,7 +10,7 @@ namespace {
 
 constexpr size_t kMostHistories = 512;
 
-std::string describe(const ir::Padding& padding, const ir::Numbers& values) {
+std::string describe(const shapes::Padding& padding, const ir::Numbers& values) {
   std::vector<std::string> symbols;
   for (size_t i = 0; i < values.size(); ++i) {
     if (padding.capacities[i] > 0) symbols.push_back(str(values[i], " to ", padding.capacities[i]));
@@ -21,14 +21,14 @@ std::string describe(const ir::Padding& padding, const ir::Numbers& values) {
 // The search for one trace's program.
 class Search {
  public:
-  Search(const ir::Trace& trace, const pjrt::Options& flags, ShapeHistory& history,
-         Explainer& explainer, PaddingMode mode)
+  Search(const shapes::Trace& trace, const std::vector<bool>& donatable, const pjrt::Options& flags,
+         ShapeHistory& history, Explainer& explainer, PaddingMode mode)
       : trace_(trace),
         flags_(flags),
         history_(history),
         explainer_(explainer),
         mode_(mode),
-        donatable_(history.observe(trace)),
+        donatable_(history.observe(trace, donatable)),
         structure_(Hash(trace.structure()).add_all(donatable_)) {
     if (!flags.empty()) structure_.add(pjrt::compile_options(flags));
   }
@@ -55,11 +55,11 @@ class Search {
   }
 
  private:
-  Recipe recipe(const Hash& key, const ir::Padding* padding) const {
+  Recipe recipe(const Hash& key, const shapes::Padding* padding) const {
     return {key,
             [this, padding] {
-              return ir::close(trace_, padding,
-                               padding != nullptr && mode_ == PaddingMode::Poisoned);
+              return shapes::close(trace_, padding,
+                                   padding != nullptr && mode_ == PaddingMode::Poisoned);
             },
             donatable_, flags_};
   }
@@ -80,14 +80,14 @@ class Search {
   }
 
   Selection compile_padded() {
-    auto padding = ir::choose_padding(trace_, history_.pattern(), history_.previous());
+    auto padding = shapes::choose_padding(trace_, history_.pattern(), history_.previous());
     if (!padding) return {};
     Selection choice{.symbol_values = padding->cover(trace_.numbers()).value_or(ir::Numbers())};
     try {
       choice.program =
           cache_.compile(recipe(padded_key(padding->hash()), &*padding),
                          explainer_.explain(trace_) + describe(*padding, choice.symbol_values));
-    } catch (const ir::CannotPad&) {
+    } catch (const shapes::CannotPad&) {
       return {};
     } catch (const Error& error) {
       if (error.kind() != ErrorKind::OutOfMemory) throw;
@@ -99,7 +99,7 @@ class Search {
   }
 
   ProgramCache& cache_ = ProgramCache::get();
-  const ir::Trace& trace_;
+  const shapes::Trace& trace_;
   const pjrt::Options& flags_;
   ShapeHistory& history_;
   Explainer& explainer_;
@@ -118,8 +118,9 @@ ProgramSelector& ProgramSelector::get() {
 ProgramSelector::ProgramSelector()
     : histories_(kMostHistories), mode_(settings::padding() ? PaddingMode::On : PaddingMode::Off) {}
 
-Selection ProgramSelector::choose(const ir::Trace& trace, const pjrt::Options& flags) {
-  return Search(trace, flags, histories_[trace.structure()], explainer_, mode_).run();
+Selection ProgramSelector::choose(const shapes::Trace& trace, const std::vector<bool>& donatable,
+                                  const pjrt::Options& flags) {
+  return Search(trace, donatable, flags, histories_[trace.structure()], explainer_, mode_).run();
 }
 
 void ProgramSelector::clear() {

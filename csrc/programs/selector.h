@@ -14,7 +14,7 @@ struct Selection {
   int launch_id = 0;
 };
 
-// Poisoned is for tests: see ir::close.
+// Poisoned is for tests: see shapes::close.
 enum class PaddingMode : uint8_t { Off, On, Poisoned };
 
 // Finds the program for a trace: an exact one, else a padded one that covers it, else a new one.
@@ -25,7 +25,8 @@ class ProgramSelector {
   static ProgramSelector& get();
 
   // `flags` are for the compiler, besides the target's own.
-  Selection choose(const ir::Trace& trace, const pjrt::Options& flags);
+  Selection choose(const shapes::Trace& trace, const std::vector<bool>& donatable,
+                   const pjrt::Options& flags);
 
   void set_padding_mode(PaddingMode mode) { mode_ = mode; }
   void clear();

@@ -5,11 +5,12 @@ namespace {
 
 constexpr size_t kMostVariants = 32;
 
-Hash paddings_key(const ir::Trace& trace) { return Hash(trace.structure()).add("paddings"); }
+Hash paddings_key(const shapes::Trace& trace) { return Hash(trace.structure()).add("paddings"); }
 
 }  // namespace
 
-const std::vector<bool>& ShapeHistory::observe(const ir::Trace& trace) {
+const std::vector<bool>& ShapeHistory::observe(const shapes::Trace& trace,
+                                               const std::vector<bool>& donatable) {
   previous_.swap(latest_);
   latest_ = trace.numbers();
 
@@ -18,14 +19,13 @@ const std::vector<bool>& ShapeHistory::observe(const ir::Trace& trace) {
   for (const std::vector<bool>& earlier : donations_) {
     int64_t bytes = 0;
     for (size_t i = 0; i < earlier.size(); ++i) {
-      const ir::Node& input = *trace.inputs()[i];
-      if (earlier[i] != trace.donatable()[i])
-        bytes += ir::product(input.shape) * width(input.dtype);
+      const ir::Node& input = trace[trace.inputs()[i]];
+      if (earlier[i] != donatable[i]) bytes += ir::product(input.shape) * width(input.dtype);
     }
     if (bytes <= kNegligibleBytes) return earlier;
   }
   if (donations_.size() == kMostVariants) donations_.pop_back();
-  return donations_.emplace_back(trace.donatable());
+  return donations_.emplace_back(donatable);
 }
 
 // The bar rises as programs are earned, since data sorted by length repeats each size for a
@@ -41,11 +41,11 @@ bool ShapeHistory::earns_exact_program(const Hash& key) {
   return true;
 }
 
-void ShapeHistory::widen_pattern(const ir::Pattern& other) {
-  pattern_ = pattern_ ? ir::generalise(*pattern_, other) : other;
+void ShapeHistory::widen_pattern(const shapes::Pattern& other) {
+  pattern_ = pattern_ ? shapes::generalise(*pattern_, other) : other;
 }
 
-void ShapeHistory::add(ir::Padding padding) {
+void ShapeHistory::add(shapes::Padding padding) {
   const Hash hash = padding.hash();
   if (std::ranges::count(padded_, hash, &Padded::hash) > 0) return;
   if (padded_.size() == kMostVariants) padded_.erase(padded_.begin());
@@ -57,18 +57,18 @@ void ShapeHistory::add(ir::Padding padding) {
   padded_.insert(place, std::move(added));
 }
 
-void ShapeHistory::load(const ir::Trace& trace, const DiskCache& disk) {
+void ShapeHistory::load(const shapes::Trace& trace, const DiskCache& disk) {
   const auto entry = disk.read(paddings_key(trace));
   if (!entry) return;
   for (EntryReader reader(*entry); !reader.rest().empty();) {
-    ir::Padding padding{reader.list(), reader.list(), reader.list()};
+    shapes::Padding padding{reader.list(), reader.list(), reader.list()};
     // Another process's history is only adopted if the same sizes vary in it.
-    if (ir::match(padding.pattern, trace.numbers())) widen_pattern(padding.pattern);
+    if (shapes::match(padding.pattern, trace.numbers())) widen_pattern(padding.pattern);
     add(std::move(padding));
   }
 }
 
-void ShapeHistory::save(const ir::Trace& trace, DiskCache& disk) const {
+void ShapeHistory::save(const shapes::Trace& trace, DiskCache& disk) const {
   EntryWriter entry;
   for (const Padded& each : padded_) {
     entry.list(each.padding.pattern);

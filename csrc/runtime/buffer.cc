@@ -125,7 +125,7 @@ ir::Value make_data(AllocationPtr allocation, ir::DType dtype, const Dims& shape
   auto data = std::make_unique<Data>();
   data->allocation = std::move(allocation);
   data->pending_checks = std::move(pending_checks);
-  return ir::make(ir::Op::Data, dtype, shape, {}, {}, std::move(data));
+  return ir::make_data(dtype, shape, std::move(data));
 }
 
 ir::Value upload(int device, const void* source, ir::DType dtype, const Dims& shape) {

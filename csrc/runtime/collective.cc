@@ -33,16 +33,16 @@ Value computed(int device, Value x) {
 Recipe recipe_of(Collective collective, ir::DType dtype, const ir::Dims& shape, Numbers ranks,
                  Numbers devices) {
   collective.size = std::ssize(ranks);
-  collective.replicas = ir::all_axes(collective.size);
+  for (int64_t i = 0; i < collective.size; ++i) collective.replicas.push_back(i);
   const Value parameter = ir::make(ir::Op::Parameter, dtype, shape);
-  const ir::Graph graph{{parameter}, {collective.build(parameter)}};
-  const Hash key = Hash()
-                       .add("collective")
-                       .add_all(graph.results[0]->attributes)
-                       .add(static_cast<uint64_t>(dtype))
-                       .add_all(shape)
-                       .add_all(ranks)
-                       .add_all(devices);
+  const ir::Graph graph{{parameter}, {exchange(collective, parameter)}};
+  Hash key = Hash()
+                 .add("collective")
+                 .add(static_cast<uint64_t>(dtype))
+                 .add_all(shape)
+                 .add_all(ranks)
+                 .add_all(devices);
+  add_attributes(key, collective);
   return {.key = key,
           .graph = [graph]() -> const ir::Graph& { return graph; },
           .ranks = std::move(ranks),
@@ -130,7 +130,7 @@ Value run_alone(int device, Group& group, const Collective& collective, Value x)
 Value record_collective(int device, const Group& group, Collective collective, const Value& x) {
   collective.group = group.id();
   collective.size = group.size();
-  Value result = collective.build(x);
+  Value result = exchange(collective, x);
   // It runs even if this rank drops the result, which need not become an output for that.
   run_unused(device, ir::after(ir::constant(0, ir::DType::Bool), result));
   return result;

@@ -19,8 +19,8 @@ namespace tpu::runtime {
 namespace {
 
 using ir::Node;
-using ir::Trace;
 using ir::Value;
+using shapes::Trace;
 
 std::atomic<EagerMode>& mode() {
   static std::atomic<EagerMode> current{settings::eager_mode()};
@@ -40,21 +40,23 @@ void launch(int device, const std::unordered_set<const Node*>* only) {
   if (only != nullptr)
     std::erase_if(holders, [&](const Node* node) { return !only->contains(node); });
   if (holders.empty()) return;
-  const Trace trace(holders, /*donate=*/only == nullptr);
+  const Trace trace(std::vector<Value>(holders.begin(), holders.end()));
+  const std::vector<const Node*> inputs = nodes_at(trace, trace.inputs());
+  const std::vector<bool> donatable =
+      only == nullptr ? trace.find_donatable(holders) : std::vector<bool>(inputs.size());
   const uint64_t activity = PendingSlots::activity();
   slots.reset();
 
   std::vector<Value> results;
   if (DryRun* dry_run = DryRun::current()) {
-    results = dry_run->launch(device, trace, trace.inputs(), trace.donatable(), {});
+    results = dry_run->launch(device, trace, inputs, donatable, {});
     slots.emplace(device);
   } else {
     // Other threads go on recording while this compiles and waits.
-    Invocation invocation(device, trace, trace.inputs(), ir::pack_scalars(trace));
+    Invocation invocation(device, trace, inputs, donatable, shapes::pack_scalars(trace));
     slots.emplace(device);
-    results = invocation.launch(PendingSlots::activity() == activity
-                                    ? trace.donatable()
-                                    : trace.find_donatable(slots->nodes()));
+    results = invocation.launch(
+        PendingSlots::activity() == activity ? donatable : trace.find_donatable(slots->nodes()));
   }
   slots->resolve([&](const Node* node) {
     const int32_t index = trace.output_index(node);

@@ -38,23 +38,21 @@ Function::Function(int device, std::vector<Value> placeholders,
                    const std::vector<bool>& overwritten, std::vector<Value> results,
                    Capture& capture, pjrt::Options flags)
     : device_(device), flags_(std::move(flags)) {
-  std::vector<const Node*> outputs;
-  for (const auto* values : {&results, &capture.assertions}) {
-    for (const Value& value : *values) outputs.push_back(value.node());
-  }
-  ir::Trace& trace = trace_.emplace(outputs, /*donate=*/false);
+  std::vector<Value> outputs = results;
+  outputs.insert(outputs.end(), capture.assertions.begin(), capture.assertions.end());
+  const shapes::Trace& trace = trace_.emplace(std::move(outputs));
   for (const Value& result : results) output_of_.push_back(trace.output_index(result.node()));
 
   Places arguments, words;
   for (int64_t i = 0; i < std::ssize(placeholders); ++i) arguments.add(placeholders[i].node(), i);
-  for (const Node* input : trace.inputs()) {
+  for (const Node* input : nodes_at(trace, trace.inputs())) {
     const int64_t argument = argument_of_.emplace_back(arguments.of(input));
-    if (argument >= 0 && overwritten[argument]) trace.allow_donation(std::ssize(argument_of_) - 1);
+    donatable_.push_back(argument >= 0 && overwritten[argument]);
   }
 
-  scalars_ = ir::pack_scalars(trace);
+  scalars_ = shapes::pack_scalars(trace);
   int64_t word = 0;
-  for (const Node* scalar : trace.scalars())
+  for (const Node* scalar : nodes_at(trace, trace.scalars()))
     words.add(scalar, std::exchange(word, word + width(scalar->dtype) / 4));
   for (Capture::Key& key : capture.keys) {
     keys_.push_back({words.of(key.low.node()), words.of(key.high.node()), std::move(key.next)});
@@ -76,7 +74,7 @@ void Function::call(const std::vector<Slot*>& arguments, const std::vector<Slot*
     std::vector<const Node*> inputs;
     held.reserve(argument_of_.size());
     for (const int64_t argument : argument_of_) {
-      const Node* expected = trace_->inputs()[inputs.size()];
+      const Node* expected = &(*trace_)[trace_->inputs()[inputs.size()]];
       const Value& input =
           held.emplace_back(argument < 0 ? Value(expected) : arguments[argument]->get());
       TPU_REQUIRE(input && is_ready(input) && input.dtype() == expected->dtype &&
@@ -86,10 +84,11 @@ void Function::call(const std::vector<Slot*>& arguments, const std::vector<Slot*
     }
     DryRun* dry_run = DryRun::current();
     std::optional<Invocation> invocation;
-    if (dry_run == nullptr) invocation.emplace(device_, *trace_, inputs, scalars, flags_);
+    if (dry_run == nullptr)
+      invocation.emplace(device_, *trace_, inputs, donatable_, scalars, flags_);
 
     const PendingSlots slots(device_);
-    std::vector<bool> donatable = trace_->donatable();
+    std::vector<bool> donatable = donatable_;
     for (size_t i = 0; i < inputs.size(); ++i) {
       // One reference is the slot's, and one is `held`.
       if (donatable[i] && inputs[i]->references > 2) donatable[i] = false;

@@ -31,7 +31,8 @@ class Function {
 
   int device_;
   pjrt::Options flags_;
-  std::optional<ir::Trace> trace_;
+  std::optional<shapes::Trace> trace_;
+  std::vector<bool> donatable_;
   // For each input of the trace its argument, or -1 for a constant; for each result its output.
   std::vector<int64_t> argument_of_, output_of_;
   std::vector<uint32_t> scalars_;

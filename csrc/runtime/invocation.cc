@@ -10,8 +10,8 @@
 namespace tpu::runtime {
 
 using ir::Node;
-using ir::Trace;
 using ir::Value;
+using shapes::Trace;
 
 namespace {
 
@@ -41,14 +41,22 @@ void require_host_memory(int device, const Program& program, const Trace& trace)
 
 }  // namespace
 
+std::vector<const Node*> nodes_at(const Trace& trace, const std::vector<int32_t>& positions) {
+  std::vector<const Node*> nodes;
+  nodes.reserve(positions.size());
+  for (const int32_t position : positions) nodes.push_back(&trace[position]);
+  return nodes;
+}
+
 Invocation::Invocation(int device, const Trace& trace, const std::vector<const Node*>& inputs,
-                       std::vector<uint32_t> scalars, const pjrt::Options& flags)
+                       const std::vector<bool>& donatable, std::vector<uint32_t> scalars,
+                       const pjrt::Options& flags)
     : interruptibility_(Interruptibility::current() && trace.collectives().empty()),
       device_(device),
       trace_(trace),
       inputs_(inputs),
-      choice_(trace.collectives().empty() ? ProgramSelector::get().choose(trace, flags)
-                                          : choose_in_lockstep(trace, flags)) {
+      choice_(trace.collectives().empty() ? ProgramSelector::get().choose(trace, donatable, flags)
+                                          : choose_in_lockstep(trace, donatable, flags)) {
   const std::vector<ir::Dims>& shapes = choice_.program->parameter_shapes;
   arguments_.reserve(shapes.size());
   for (const Node* input : inputs) {
@@ -79,8 +87,8 @@ std::vector<Value> Invocation::launch(const std::vector<bool>& donatable) {
   for (const int64_t i : donated) data_of(inputs_[i]).allocation = nullptr;
 
   pjrt::Buffer flags = trace_.checks().empty() ? pjrt::Buffer() : std::move(buffers.back());
-  const auto launched =
-      std::make_shared<Launch>(program, std::move(done), std::move(flags), trace_.checks());
+  const auto launched = std::make_shared<Launch>(program, std::move(done), std::move(flags),
+                                                 nodes_at(trace_, trace_.checks()));
   LaunchQueue::of(device_).push(launched);
   if (!trace_.collectives().empty()) note_lockstep_launch(launched);
   std::vector<PendingChecks> pending_checks = checks_of_outputs(launched);
@@ -100,12 +108,12 @@ std::vector<Value> Invocation::launch(const std::vector<bool>& donatable) {
 // The checks that each output depends on: this launch's, and those its inputs still wait for.
 std::vector<PendingChecks> Invocation::checks_of_outputs(const LaunchPtr& launch) const {
   PendingChecks all;
-  std::vector<uint64_t> bits(trace_.nodes().size());
-  const auto pending = [&](const Node* node, const PendingCheck& source) {
+  std::vector<uint64_t> bits(trace_.size());
+  const auto pending = [&](int32_t position, const PendingCheck& source) {
     const auto index = static_cast<size_t>(std::ranges::find(all, source) - all.begin());
     if (index == all.size()) all.push_back(source);
     // Checks beyond 63 share a bit, so one may spoil an output that only needs another.
-    bits[Trace::position(node)] |= uint64_t{1} << std::min<size_t>(index, 63);
+    bits[position] |= uint64_t{1} << std::min<size_t>(index, 63);
   };
   for (size_t i = 0; i < inputs_.size(); ++i) {
     for (const PendingCheck& inherited : data_of(inputs_[i]).pending_checks) {
@@ -116,12 +124,11 @@ std::vector<PendingChecks> Invocation::checks_of_outputs(const LaunchPtr& launch
 
   std::vector<PendingChecks> pending_checks(trace_.outputs().size());
   if (all.empty()) return pending_checks;
-  for (const Node* node : trace_.nodes()) {
-    uint64_t& own = bits[Trace::position(node)];
-    for (const Value& operand : node->operands) own |= bits[Trace::position(operand.node())];
+  for (int32_t at = 0; at < trace_.size(); ++at) {
+    for (const int32_t operand : trace_.operands(at)) bits[at] |= bits[operand];
   }
   for (size_t output = 0; output < pending_checks.size(); ++output) {
-    const uint64_t own = bits[Trace::position(trace_.outputs()[output].node())];
+    const uint64_t own = bits[trace_.output_positions()[output]];
     bool violated = false;
     for (size_t i = 0; i < all.size() && own != 0 && !violated; ++i) {
       if ((own >> std::min<size_t>(i, 63) & 1) == 0) continue;

@@ -32,7 +32,7 @@ Launch::Launch(ProgramPtr program, pjrt::Event done, pjrt::Buffer flags,
       flags_(checks.size()),
       flags_buffer_(std::move(flags)) {
   for (const ir::Node* check : checks) {
-    checks_.push_back({check->origin, static_cast<ir::Violation>(check->attributes[0])});
+    checks_.push_back({check->origin, check->as<ir::attr::Check>().violation});
   }
   try {
     if (flags_buffer_) flags_ready_ = flags_buffer_.to_host(flags_, 1);

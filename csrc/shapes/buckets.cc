@@ -2,7 +2,10 @@
 
 #include <bit>
 
-namespace tpu::ir {
+namespace tpu::shapes {
+
+using namespace ir;
+
 namespace {
 
 // An axis is padded to at most twice its size, or to this.
@@ -42,17 +45,18 @@ struct Size {
 std::vector<Size> observe_sizes(const Trace& trace, const Symbols& symbols,
                                 const Numbers& previous) {
   std::vector<Size> sizes(symbols.count());
-  for (const Node* node : trace.nodes()) {
-    const Dims shape = symbols.shape(node);
+  for (int32_t at = 0; at < trace.size(); ++at) {
+    const Node& node = trace[at];
+    const Dims shape = symbols.shape(at);
     for (int64_t axis = 0; axis < shape.size(); ++axis) {
       if (!symbols.is_free_size(shape[axis])) continue;
       Size& size = sizes[symbol_index(shape[axis])];
-      size.value = node->shape[axis];
+      size.value = node.shape[axis];
       if (previous.empty()) continue;
-      const int64_t before = previous[trace.first_number(node) + axis];
+      const int64_t before = previous[trace.first_number(at) + axis];
       size.change = size.value - before;
-      if (node->op == Op::Concat && node->attributes[0] == axis &&
-          node->operands[0].size(axis) == before) {
+      if (node.op == Op::Concat && node.as<attr::Concat>().axis == axis &&
+          node.operands[0].size(axis) == before) {
         size.growing = true;
       }
     }
@@ -80,8 +84,8 @@ Numbers choose_capacities(const std::vector<Size>& sizes, Floors floors) {
 
 Numbers find_largest(const Trace& trace, const Symbols& symbols, const Numbers& capacities) {
   Padding largest;
-  for (const Node* node : trace.nodes()) {
-    const Dims factors = symbols.factors(symbols.shape(node));
+  for (int32_t at = 0; at < trace.size(); ++at) {
+    const Dims factors = symbols.factors(symbols.shape(at));
     if (std::ranges::none_of(factors, is_symbol)) continue;
     Padding candidate{.largest = Numbers(factors.begin(), factors.end())};
     if (candidate.volume(capacities) > largest.volume(capacities)) largest = std::move(candidate);
@@ -138,4 +142,4 @@ std::optional<Padding> choose_padding(const Trace& trace, const Pattern& pattern
   return std::nullopt;
 }
 
-}  // namespace tpu::ir
+}  // namespace tpu::shapes

@@ -3,7 +3,7 @@
 
 #include "shapes/symbols.h"
 
-namespace tpu::ir {
+namespace tpu::shapes {
 
 struct Padding {
   Pattern pattern;
@@ -24,4 +24,4 @@ struct Padding {
 std::optional<Padding> choose_padding(const Trace& trace, const Pattern& pattern,
                                       const Numbers& previous);
 
-}  // namespace tpu::ir
+}  // namespace tpu::shapes

@@ -5,7 +5,10 @@
 #include "ir/build/math.h"
 #include "shapes/pad.h"
 
-namespace tpu::ir {
+namespace tpu::shapes {
+
+using namespace ir;
+
 namespace {
 
 int64_t words_of(DType dtype) { return width(dtype) / 4; }
@@ -26,9 +29,9 @@ class Unpacker {
   int64_t position_ = 0;
 };
 
-Value poison_for(const Node& node) {
+Value poison_for(const Node& node, int32_t position) {
   if (is(node.dtype, kInexact)) return constant(NAN, node.dtype);
-  return Trace::position(&node) % 2 == 0 ? highest(node.dtype) : lowest(node.dtype);
+  return position % 2 == 0 ? highest(node.dtype) : lowest(node.dtype);
 }
 
 }  // namespace
@@ -41,23 +44,21 @@ Graph close(const Trace& trace, const Padding* padding, bool poison) {
   const int64_t words = std::ssize(pack_scalars(trace)) + std::ssize(chosen.capacities);
   const Value pack = make(Op::Parameter, DType::U32, {words});
   Unpacker unpacker(pack);
-  std::vector<Value> closed(trace.nodes().size());
-  for (const Node* node : trace.scalars())
-    closed[Trace::position(node)] = unpacker.next(node->dtype);
+  std::vector<Value> closed(trace.size());
+  for (const int32_t at : trace.scalars()) closed[at] = unpacker.next(trace[at].dtype);
   std::vector<Value> symbol_values(symbols.count());
   for (Value& value : symbol_values) value = unpacker.next(DType::S32);
   const PaddedAxes axes(symbols, chosen.capacities, std::move(symbol_values));
 
   Graph graph;
   Values flags;
-  for (const Node* node : trace.nodes()) {
+  for (int32_t at = 0; at < trace.size(); ++at) {
+    const Node* node = &trace[at];
     const OriginScope origin(node->origin);
-    const Dims shape = symbols.shape(node);
+    const Dims shape = symbols.shape(at);
     Values operands;
-    for (const Value& operand : node->operands) {
-      operands.push_back(closed[Trace::position(operand.node())]);
-    }
-    Value& result = closed[Trace::position(node)];
+    for (const int32_t operand : trace.operands(at)) operands.push_back(closed[operand]);
+    Value& result = closed[at];
     if (node->op == Op::Data) {
       graph.parameters.push_back(make(Op::Parameter, node->dtype, axes.capacities(shape)));
       result = axes.spread(graph.parameters.back(), shape);
@@ -65,16 +66,14 @@ Graph close(const Trace& trace, const Padding* padding, bool poison) {
       flags.push_back(reshape(operands[1], {1}));
       result = operands[0];
     } else if (node->op != Op::Scalar) {
-      result = pad(*node, operands, symbols, axes);
+      result = pad(trace, at, operands, symbols, axes);
     }
-    if (poison && node->op != Op::Carried) result = axes.mask(result, shape, poison_for(*node));
+    if (poison && node->op != Op::Carried) result = axes.mask(result, shape, poison_for(*node, at));
   }
 
   if (words > 0) graph.parameters.push_back(pack);
-  for (const Value& output : trace.outputs()) {
-    graph.results.push_back(
-        axes.compact(closed[Trace::position(output.node())], symbols.shape(output.node())));
-  }
+  for (const int32_t at : trace.output_positions())
+    graph.results.push_back(axes.compact(closed[at], symbols.shape(at)));
   if (!flags.empty()) graph.results.push_back(concat(flags, 0));
   return graph;
 }
@@ -82,12 +81,12 @@ Graph close(const Trace& trace, const Padding* padding, bool poison) {
 std::vector<uint32_t> pack_scalars(const Trace& trace) {
   std::vector<uint32_t> words;
   words.reserve(trace.scalars().size());
-  for (const Node* node : trace.scalars()) {
-    const auto bits = static_cast<uint64_t>(node->attributes[0]);
+  for (const int32_t at : trace.scalars()) {
+    const uint64_t bits = trace[at].as<attr::Literal>().bits;
     words.push_back(static_cast<uint32_t>(bits));
-    if (words_of(node->dtype) == 2) words.push_back(static_cast<uint32_t>(bits >> 32));
+    if (words_of(trace[at].dtype) == 2) words.push_back(static_cast<uint32_t>(bits >> 32));
   }
   return words;
 }
 
-}  // namespace tpu::ir
+}  // namespace tpu::shapes

@@ -3,7 +3,7 @@
 #include "ir/graph.h"
 #include "shapes/buckets.h"
 
-namespace tpu::ir {
+namespace tpu::shapes {
 
 // Turns a trace into a closed graph, padded unless `padding` is null.
 //
@@ -13,8 +13,8 @@ namespace tpu::ir {
 // every axis.
 //
 // `poison` fills all padding with NaN or extreme integers, so that tests see any that leaks.
-Graph close(const Trace& trace, const Padding* padding, bool poison = false);
+ir::Graph close(const Trace& trace, const Padding* padding, bool poison = false);
 
 std::vector<uint32_t> pack_scalars(const Trace& trace);
 
-}  // namespace tpu::ir
+}  // namespace tpu::shapes

@@ -6,15 +6,25 @@
 #include "ir/graph.h"
 #include "support/text.h"
 
-namespace tpu::ir {
+namespace tpu::shapes {
+
+using namespace ir;
+
 namespace {
 
 bool any_symbol(const Dims& terms) { return std::ranges::any_of(terms, is_symbol); }
 
 class Padder {
  public:
-  Padder(const Node& node, const Values& operands, const Symbols& symbols, const PaddedAxes& axes)
-      : node_(node), in_(operands), symbols_(symbols), axes_(axes), shape_(symbols.shape(&node)) {}
+  Padder(const Trace& trace, int32_t position, const Values& operands, const Symbols& symbols,
+         const PaddedAxes& axes)
+      : node_(trace[position]),
+        position_(position),
+        operands_(trace.operands(position)),
+        in_(operands),
+        symbols_(symbols),
+        axes_(axes),
+        shape_(symbols.shape(position)) {}
 
   Value run() const {
     if (is_static()) return with_operands(node_, in_);
@@ -30,7 +40,7 @@ class Padder {
         return same_op(in_);
       case Op::Pool:
       case Op::ArgPool:
-        return along_fixed_axes(slides_of(node_).size());
+        return along_fixed_axes(std::ssize(node_.as<attr::Pool>().slides));
       case Op::Fft:
         return along_fixed_axes(1);
       case Op::Convolve:
@@ -48,9 +58,9 @@ class Padder {
       case Op::Reverse:
         return padded_reverse();
       case Op::Reduce:
+        return combining(node_.as<attr::Reduce>().combiner, node_.as<attr::Reduce>().axes);
       case Op::Scan:
-        return same_op({axes_.mask(in_[0], shape_of(0), node_.combined_axes(),
-                                   identity_of(node_.combiner(), node_.dtype))});
+        return combining(node_.as<attr::Scan>().combiner, {node_.as<attr::Scan>().axis});
       case Op::Sort:
         return padded_sort();
       case Op::Matmul:
@@ -69,18 +79,23 @@ class Padder {
   }
 
  private:
-  Dims shape_of(int64_t operand) const { return symbols_.shape(node_.operands[operand].node()); }
+  Dims shape_of(int64_t operand) const { return symbols_.shape(operands_[operand]); }
 
   bool is_static() const {
     for (int64_t i = 0; i < in_.size(); ++i) {
       if (any_symbol(shape_of(i))) return false;
     }
-    return !any_symbol(shape_) && !(has_offsets(node_.op) && any_symbol(symbols_.offsets(&node_)));
+    return !any_symbol(shape_) &&
+           !(has_offsets(node_.op) && any_symbol(symbols_.offsets(position_)));
   }
 
   Value same_op(Values operands) const {
     return make(node_.op, node_.dtype, axes_.capacities(shape_), std::move(operands),
                 node_.attributes);
+  }
+
+  Value combining(Op combiner, const Dims& axes) const {
+    return same_op({axes_.mask(in_[0], shape_of(0), axes, identity_of(combiner, node_.dtype))});
   }
 
   void require_fixed(const Dims& shape, int64_t first) const {
@@ -98,10 +113,11 @@ class Padder {
 
   // The batch may vary. In the gradient of a kernel, it is the axis that is contracted.
   Value padded_convolution() const {
-    require_fixed(shape_, node_.attributes[2] > 1 ? 0 : 1);
+    const auto& convolution = node_.as<attr::Convolve>();
+    require_fixed(shape_, convolution.batch_groups > 1 ? 0 : 1);
     Values operands;
     for (const int64_t i : {0, 1}) {
-      require_fixed(shape_of(i), node_.attributes[1] > 1 ? 1 : 2);
+      require_fixed(shape_of(i), convolution.channel_groups > 1 ? 1 : 2);
       operands.push_back(axes_.mask(in_[i], shape_of(i), {1}, constant(0, in_[i].dtype())));
     }
     return same_op(std::move(operands));
@@ -151,7 +167,7 @@ class Padder {
   }
 
   Value padded_slice() const {
-    const Dims start = symbols_.offsets(&node_);
+    const Dims start = symbols_.offsets(position_);
     const Dims partial = partial_axes(shape_of(0), shape_, start);
     const Value whole =
         with_room(axes_.compact(in_[0], shape_of(0), partial), shape_, start, partial);
@@ -159,7 +175,7 @@ class Padder {
   }
 
   Value padded_update() const {
-    const Dims start = symbols_.offsets(&node_);
+    const Dims start = symbols_.offsets(position_);
     const Dims part_shape = shape_of(1);
     const Dims partial = partial_axes(shape_, part_shape, start);
     const Value whole =
@@ -178,7 +194,7 @@ class Padder {
   // Each part is written over the padding of those before it. Appending a fixed amount to a
   // donated buffer therefore happens in place.
   Value padded_concat() const {
-    const int64_t axis = node_.attributes[0];
+    const int64_t axis = node_.as<attr::Concat>().axis;
     Dims lengths;
     for (int64_t i = 0; i < in_.size(); ++i) lengths.push_back(shape_of(i)[axis]);
     if (!any_symbol(lengths)) return same_op(in_);
@@ -200,7 +216,7 @@ class Padder {
 
   Value padded_reverse() const {
     Value result = in_[0];
-    for (const int64_t axis : node_.attributes) {
+    for (const int64_t axis : node_.as<attr::Reverse>().axes) {
       const Term size = shape_[axis];
       if (is_symbol(size)) {
         const Value mirrored = axes_.value(size) - 1 - axes_.positions(size);
@@ -214,9 +230,10 @@ class Padder {
 
   // Padding gets the key that sorts last; stability keeps it behind elements with that key.
   Value padded_sort() const {
-    const Dims axis{node_.attributes[0]};
+    const auto& order = node_.as<attr::Sort>();
+    const Dims axis{order.axis};
     const Value keys =
-        axes_.mask(in_[0], shape_, axis, sorts_last(in_[0].dtype(), node_.attributes[1] != 0));
+        axes_.mask(in_[0], shape_, axis, sorts_last(in_[0].dtype(), order.descending));
     const Value sorted =
         same_op({axes_.compact(keys, shape_, axis), axes_.compact(in_[1], shape_, axis)});
     return axes_.spread(sorted, shape_, axis);
@@ -224,7 +241,8 @@ class Padder {
 
   // Both operands, since zero times NaN is NaN.
   Value zero_contracted(int64_t operand) const {
-    const bool transposed = node_.attributes[operand] != 0;
+    const auto& product = node_.as<attr::Matmul>();
+    const bool transposed = operand == 0 ? product.transposed_a : product.transposed_b;
     const int64_t axis = shape_.size() - (transposed == (operand == 0) ? 2 : 1);
     return axes_.mask(in_[operand], shape_of(operand), {axis}, constant(0, in_[operand].dtype()));
   }
@@ -244,7 +262,7 @@ class Padder {
   Value padded_gather() const {
     Values operands{in_[0]};
     for (int64_t i = 1; i < in_.size(); ++i) {
-      operands.push_back(axes_.slot_of(in_[i], shape_of(0)[node_.attributes[i - 1]]));
+      operands.push_back(axes_.slot_of(in_[i], shape_of(0)[node_.as<attr::Gather>().axes[i - 1]]));
     }
     return same_op(std::move(operands));
   }
@@ -252,7 +270,7 @@ class Padder {
   Value padded_scatter() const {
     Values operands{in_[0], in_[1]};
     for (int64_t i = 2; i < in_.size(); ++i) {
-      operands.push_back(axes_.slot_of(in_[i], shape_[node_.attributes[i - 1]]));
+      operands.push_back(axes_.slot_of(in_[i], shape_[node_.as<attr::Scatter>().axes[i - 2]]));
     }
     // An index of -1 drops the update.
     operands[2] = axes_.mask(operands[2], shape_of(2), constant(-1, operands[2].dtype()));
@@ -287,6 +305,8 @@ class Padder {
   }
 
   const Node& node_;
+  int32_t position_;
+  std::span<const int32_t> operands_;
   const Values& in_;
   const Symbols& symbols_;
   const PaddedAxes& axes_;
@@ -295,9 +315,9 @@ class Padder {
 
 }  // namespace
 
-Value pad(const Node& node, const Values& operands, const Symbols& symbols,
+Value pad(const Trace& trace, int32_t position, const Values& operands, const Symbols& symbols,
           const PaddedAxes& axes) {
-  return Padder(node, operands, symbols, axes).run();
+  return Padder(trace, position, operands, symbols, axes).run();
 }
 
-}  // namespace tpu::ir
+}  // namespace tpu::shapes

@@ -2,7 +2,9 @@
 
 #include "ir/build/math.h"
 
-namespace tpu::ir {
+namespace tpu::shapes {
+
+using namespace ir;
 
 int64_t PaddedAxes::capacity(Term term) const {
   if (!is_symbol(term)) return term;
@@ -123,4 +125,4 @@ Value PaddedAxes::spread(const Value& x, const Dims& shape) const {
   return spread(x, shape, all_axes(x.rank()));
 }
 
-}  // namespace tpu::ir
+}  // namespace tpu::shapes

@@ -3,7 +3,10 @@
 #include <map>
 #include <ranges>
 
-namespace tpu::ir {
+namespace tpu::shapes {
+
+using namespace ir;
+
 namespace {
 
 // Divides both products by the factors that they end with.
@@ -54,24 +57,25 @@ Symbols::Symbols(const Trace& trace, const Pattern& pattern) : trace_(trace), pa
   factors_.resize(is_symbol(last) ? symbol_index(last) + 1 : 0);
   is_size_.resize(factors_.size());
   if (factors_.empty()) return;
-  for (const Node* node : trace.nodes()) {
-    for (const Term term : shape(node)) {
+  for (int32_t at = 0; at < trace.size(); ++at) {
+    for (const Term term : shape(at)) {
       if (is_symbol(term)) is_size_[symbol_index(term)] = true;
     }
-    if (node->op == Op::Reshape) {
-      learn_factors(factors(shape(node->operands[0].node())), factors(shape(node)));
+    if (trace[at].op == Op::Reshape) {
+      learn_factors(factors(shape(trace.operands(at)[0])), factors(shape(at)));
     }
   }
 }
 
-Dims Symbols::shape(const Node* node) const {
-  const auto first = pattern_.begin() + trace_.first_number(node);
-  return {first, first + node->shape.size()};
+Dims Symbols::shape(int32_t position) const {
+  const auto first = pattern_.begin() + trace_.first_number(position);
+  return {first, first + trace_[position].shape.size()};
 }
 
-Dims Symbols::offsets(const Node* node) const {
-  const auto first = pattern_.begin() + trace_.first_number(node) + node->shape.size();
-  return {first, first + node->attributes.size()};
+Dims Symbols::offsets(int32_t position) const {
+  const auto first =
+      pattern_.begin() + trace_.first_number(position) + trace_[position].shape.size();
+  return {first, first + trace_[position].shape.size()};
 }
 
 Dims Symbols::factors(Term term) const { return factors(Dims{term}); }
@@ -114,4 +118,4 @@ void Symbols::learn_factors(Dims a, Dims b) {
   }
 }
 
-}  // namespace tpu::ir
+}  // namespace tpu::shapes

@@ -5,7 +5,7 @@
 
 #include "shapes/trace.h"
 
-namespace tpu::ir {
+namespace tpu::shapes {
 
 // A number that is known (zero or more) or a symbol (negative).
 using Term = int64_t;
@@ -30,23 +30,23 @@ class Symbols {
   Symbols(const Trace& trace, const Pattern& pattern);
 
   int64_t count() const { return std::ssize(factors_); }
-  Dims shape(const Node* node) const;
-  Dims offsets(const Node* node) const;
+  ir::Dims shape(int32_t position) const;
+  ir::Dims offsets(int32_t position) const;
 
   // The terms whose product is `term`, most major first. A symbol has several if a reshape made
   // it by merging axes. Ones are left out.
-  Dims factors(Term term) const;
-  Dims factors(const Dims& shape) const;
+  ir::Dims factors(Term term) const;
+  ir::Dims factors(const ir::Dims& shape) const;
   // Whether `term` is a symbol that sizes some axis, and is not a product of others.
   bool is_free_size(Term term) const;
 
  private:
-  void learn_factors(Dims a, Dims b);
+  void learn_factors(ir::Dims a, ir::Dims b);
 
   const Trace& trace_;
   const Pattern& pattern_;
-  std::vector<Dims> factors_;
+  std::vector<ir::Dims> factors_;
   std::vector<bool> is_size_;
 };
 
-}  // namespace tpu::ir
+}  // namespace tpu::shapes

@@ -1,86 +1,118 @@
 #include "shapes/trace.h"
 
-namespace tpu::ir {
+namespace tpu::shapes {
+
+using namespace ir;
+
 namespace {
 
-std::atomic<uint64_t> next_trace_id{1};
+bool is_shared(const Node* node) { return node->references.load(std::memory_order_relaxed) > 1; }
 
 }  // namespace
 
-Trace::Trace(const std::vector<const Node*>& holders, bool donate) : id_(next_trace_id++) {
-  for (const Node* holder : holders) visit(holder);
-  output_index_.assign(nodes_.size(), -1);
-  for (const Node* holder : holders) {
-    int32_t& index = output_index_[position(holder)];
-    if (index >= 0) continue;
-    index = static_cast<int32_t>(outputs_.size());
-    outputs_.emplace_back(holder);
-    ++uses_[position(holder)];
-    structure_.add(position(holder));
+Trace::Trace(std::vector<Value> values) {
+  for (Value& value : values) {
+    const int32_t position = visit(value.node());
+    Entry& entry = entries_[position];
+    if (entry.output_index >= 0) continue;
+    entry.output_index = static_cast<int32_t>(outputs_.size());
+    ++entry.uses;
+    outputs_.push_back(std::move(value));
+    output_positions_.push_back(position);
   }
-  donatable_ = donate ? find_donatable(holders) : std::vector<bool>(inputs_.size());
-  structure_.add(outputs_.size());
+  structure_.add_all(output_positions_);
 }
 
-void Trace::visit(const Node* root) {
-  InlineVector<std::pair<const Node*, int64_t>, 64> path;
-  if (root->trace_id != id_) path.push_back({root, 0});
+int32_t Trace::visit(const Node* root) {
+  if (const int32_t known = positions_.find(root); known >= 0) return known;
+  struct Visit {
+    const Node* node;
+    int32_t next_operand;
+    bool is_remembered;
+  };
+  InlineVector<Visit, 64> path{{root, 0, true}};
+  // The positions of the operands that the nodes on the path have so far.
+  InlineVector<int32_t, 128> found;
   while (!path.empty()) {
-    auto& [node, next] = path.back();
-    if (next == node->operands.size()) {
-      append(node);
-      path.pop_back();
-    } else if (const Node* operand = node->operands[next++].node(); operand->trace_id != id_) {
-      path.push_back({operand, 0});
+    auto& [node, next, is_remembered] = path.back();
+    if (next < node->operands.size()) {
+      const Node* operand = node->operands[next++].node();
+      const bool shared = is_shared(operand);
+      const int32_t known = shared ? positions_.find(operand) : -1;
+      known >= 0 ? found.push_back(known) : path.push_back({operand, 0, shared});
+      continue;
     }
+    const int32_t position = append(node, {found.end() - next, found.end()});
+    if (is_remembered) positions_.insert(node, position);
+    while (next-- > 0) found.pop_back();
+    found.push_back(position);
+    path.pop_back();
   }
+  return found[0];
 }
 
-void Trace::append(const Node* node) {
-  node->trace_id = id_;
-  node->trace_position = static_cast<int32_t>(nodes_.size());
-  nodes_.push_back(node);
-  uses_.push_back(0);
-  for (const Value& operand : node->operands) ++uses_[position(operand.node())];
-  if (node->op == Op::Data) inputs_.push_back(node);
-  if (node->op == Op::Scalar) scalars_.push_back(node);
-  if (node->op == Op::Check) checks_.push_back(node);
-  if (node->op == Op::Collective) collectives_.push_back(node);
+int32_t Trace::append(const Node* node, std::span<const int32_t> operands) {
+  const int32_t position = size();
+  entries_.push_back({.node = node,
+                      .first_operand = static_cast<int32_t>(operands_.size()),
+                      .first_number = static_cast<int32_t>(numbers_.size())});
+  for (const int32_t operand : operands) {
+    operands_.push_back(operand);
+    ++entries_[operand].uses;
+  }
+  if (node->op == Op::Data) inputs_.push_back(position);
+  if (node->op == Op::Scalar) scalars_.push_back(position);
+  if (node->op == Op::Check) checks_.push_back(position);
+  if (node->op == Op::Collective) collectives_.push_back(position);
 
-  hash_structure(*node, structure_);
-  first_number_.push_back(static_cast<int32_t>(numbers_.size()));
+  hash_structure(position, structure_);
   for (const int64_t size : node->shape) numbers_.push_back(size);
   if (has_offsets(node->op)) {
-    for (const int64_t offset : node->attributes) numbers_.push_back(offset);
+    for (const int64_t offset : node->as<attr::Offsets>().start) numbers_.push_back(offset);
   }
+  return position;
 }
 
-void Trace::hash_structure(const Node& node, Hash& hash) {
+int32_t Trace::output_index(const Node* node) const {
+  const int32_t position = positions_.find(node);
+  return position < 0 ? -1 : entries_[position].output_index;
+}
+
+void Trace::hash_structure(int32_t position, Hash& hash) const {
+  const Node& node = (*this)[position];
   const auto field = [](auto value, int shift) { return static_cast<uint64_t>(value) << shift; };
   hash.add(field(node.op, 0) | field(node.dtype, 8) | field(node.shape.size(), 16) |
-           field(node.attributes.size(), 28) | field(node.operands.size(), 40));
-  for (const Value& operand : node.operands) hash.add(position(operand.node()));
-  if (node.op == Op::Scalar || has_offsets(node.op)) return;
-  for (const int64_t attribute : node.attributes) hash.add(attribute);
+           field(node.operands.size(), 32));
+  for (const int32_t operand : operands(position)) hash.add(operand);
+  if (!std::holds_alternative<std::monostate>(node.attributes) && node.op != Op::Scalar &&
+      !has_offsets(node.op)) {
+    add_attributes(hash, node.attributes);
+  }
 }
 
-std::vector<bool> Trace::find_donatable(const std::vector<const Node*>& holders) const {
-  std::vector<int32_t> known = uses_;
+// A node survives if it has a reference that the trace does not account for, or if a node that
+// survives uses it.
+//
+// Other threads may be at work meanwhile. One that holds a node can take a reference to an operand
+// and then let go of the node, but it has no way from an operand to its users. This reads the
+// counts of users before those of their operands. So a reference that moves is seen either before
+// it has moved or after, and is never missed.
+std::vector<bool> Trace::find_donatable(std::span<const Node* const> holders) const {
+  std::vector<int32_t> given_up(entries_.size());
   for (const Node* holder : holders) {
-    if (output_index(holder) >= 0) ++known[position(holder)];
+    if (output_index(holder) >= 0) ++given_up[positions_.find(holder)];
   }
-  // Consumers come before their operands here. Another thread can only move its reference in
-  // that direction, so it cannot slip past.
-  std::vector<bool> survives(nodes_.size());
-  for (int64_t i = std::ssize(nodes_) - 1; i >= 0; --i) {
-    if (nodes_[i]->references.load(std::memory_order_acquire) > known[i]) survives[i] = true;
+  std::vector<bool> survives(entries_.size());
+  for (int32_t i = size() - 1; i >= 0; --i) {
+    const int32_t references = entries_[i].node->references.load(std::memory_order_acquire);
+    if (references > entries_[i].uses + given_up[i]) survives[i] = true;
     if (!survives[i]) continue;
-    for (const Value& operand : nodes_[i]->operands) survives[position(operand.node())] = true;
+    for (const int32_t operand : operands(i)) survives[operand] = true;
   }
   std::vector<bool> donatable;
   donatable.reserve(inputs_.size());
-  for (const Node* input : inputs_) donatable.push_back(!survives[position(input)]);
+  for (const int32_t input : inputs_) donatable.push_back(!survives[input]);
   return donatable;
 }
 
-}  // namespace tpu::ir
+}  // namespace tpu::shapes

@@ -1,63 +1,74 @@
 #pragma once
 
+#include <span>
 #include <vector>
 
 #include "ir/node.h"
+#include "shapes/node_positions.h"
 #include "support/hash.h"
 
-namespace tpu::ir {
+namespace tpu::shapes {
 
-using Numbers = std::vector<int64_t>;
+using ir::Numbers;
 
-// The recorded nodes that some outputs need, in a canonical order. Its identity has two parts:
-// the structure (ops, edges, dtypes, ranks, outputs) and the numbers (sizes and offsets).
-// The values of scalars are in neither.
+// The recorded nodes that some outputs need, in a canonical order with operands first. A node is
+// known by its position in that order.
 //
-// A trace marks the nodes that it visits, so only the newest trace of a node may be used.
+// A trace's identity has two parts: the structure (ops, edges, dtypes, ranks, outputs) and the
+// numbers (sizes and offsets). The values of scalars are in neither.
 class Trace {
  public:
-  // `holders` lists each output once for every reference to it that will be replaced by its
-  // result. Inputs that nothing else will then reach are donatable.
-  Trace(const std::vector<const Node*>& holders, bool donate);
+  // A value may be listed several times, and is then one output.
+  explicit Trace(std::vector<ir::Value> values);
 
-  const std::vector<const Node*>& nodes() const { return nodes_; }
-  const std::vector<const Node*>& inputs() const { return inputs_; }
-  const std::vector<const Node*>& scalars() const { return scalars_; }
-  const std::vector<const Node*>& checks() const { return checks_; }
-  const std::vector<const Node*>& collectives() const { return collectives_; }
-  const std::vector<Value>& outputs() const { return outputs_; }
-  const std::vector<bool>& donatable() const { return donatable_; }
+  int32_t size() const { return static_cast<int32_t>(entries_.size()); }
+  const ir::Node& operator[](int32_t position) const { return *entries_[position].node; }
+  std::span<const int32_t> operands(int32_t position) const {
+    const Entry& entry = entries_[position];
+    return std::span(operands_).subspan(entry.first_operand, entry.node->operands.size());
+  }
 
-  void allow_donation(int64_t input) { donatable_[input] = true; }
+  // The positions of the nodes of some ops, and of the outputs.
+  const std::vector<int32_t>& inputs() const { return inputs_; }
+  const std::vector<int32_t>& scalars() const { return scalars_; }
+  const std::vector<int32_t>& checks() const { return checks_; }
+  const std::vector<int32_t>& collectives() const { return collectives_; }
+  const std::vector<int32_t>& output_positions() const { return output_positions_; }
+
+  const std::vector<ir::Value>& outputs() const { return outputs_; }
+  // The place of `node` among the outputs, or -1.
+  int32_t output_index(const ir::Node* node) const;
 
   const Hash& structure() const { return structure_; }
   // For each node in turn, its sizes and then its offsets.
   const Numbers& numbers() const { return numbers_; }
+  int32_t first_number(int32_t position) const { return entries_[position].first_number; }
+  // Adds to `hash` all that is structural about one node.
+  void hash_structure(int32_t position, Hash& hash) const;
 
-  static int32_t position(const Node* node) { return node->trace_position; }
-  int32_t first_number(const Node* node) const { return first_number_[position(node)]; }
-  // The place of `node` among the outputs, or -1.
-  int32_t output_index(const Node* node) const {
-    return node->trace_id == id_ ? output_index_[position(node)] : -1;
-  }
-
-  // Which inputs would be unreachable if `holders` were replaced now.
-  std::vector<bool> find_donatable(const std::vector<const Node*>& holders) const;
-
-  // Adds to `hash` all that is structural about `node`.
-  static void hash_structure(const Node& node, Hash& hash);
+  // Which inputs nothing could reach any more, if each of `holders` gave up one reference to that
+  // output. A program may overwrite the buffers of those; runtime/cut.cc explains donation.
+  std::vector<bool> find_donatable(std::span<const ir::Node* const> holders) const;
 
  private:
-  void visit(const Node* root);
-  void append(const Node* node);
+  struct Entry {
+    const ir::Node* node;
+    int32_t first_operand, first_number;
+    // The references to the node that the trace accounts for.
+    int32_t uses = 0;
+    int32_t output_index = -1;
+  };
 
-  uint64_t id_;
-  std::vector<const Node*> nodes_, inputs_, scalars_, checks_, collectives_;
-  std::vector<Value> outputs_;
-  std::vector<int32_t> uses_, first_number_, output_index_;
-  std::vector<bool> donatable_;
+  int32_t visit(const ir::Node* root);
+  int32_t append(const ir::Node* node, std::span<const int32_t> operands);
+
+  std::vector<Entry> entries_;
+  // Of the outputs and of the nodes that have several references. Others are met only once.
+  NodePositions positions_;
+  std::vector<int32_t> operands_, inputs_, scalars_, checks_, collectives_, output_positions_;
+  std::vector<ir::Value> outputs_;
   Hash structure_;
   Numbers numbers_;
 };
 
-}  // namespace tpu::ir
+}  // namespace tpu::shapes

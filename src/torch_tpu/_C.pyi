@@ -45,9 +45,12 @@ def require_free(pci_devices: str, processes: str, /) -> None: ...
 def libtpu_variables(
     pci_devices: str, given: dict[str, str], hosts: list[str], /
 ) -> dict[str, str]: ...
-def define_foreign(id: int, for_tpu: str, portable: str, flops: float, /) -> None: ...
+
+class Foreign:
+    def __init__(self, id: int, for_tpu: str, portable: str, flops: float, /) -> None: ...
+
 def call_foreign(
-    id: int,
+    function: Foreign,
     inputs: list[torch.Tensor],
     outputs: list[tuple[torch.dtype, tuple[int, ...]]],
     donated: list[int],

@@ -2,19 +2,6 @@
 #include "support/error.h"
 
 namespace tpu::ir {
-namespace {
-
-enum Attribute : uint8_t {
-  kResult,
-  kBehind,
-  kAhead,
-  kPrecision,
-  kHasBias,
-  kHasKeyCount,
-  kHasSegments
-};
-
-}  // namespace
 
 Value Attention::build(Result result) const {
   require_kind(query.dtype(), info(Op::Attention).accepts);
@@ -50,26 +37,27 @@ Value Attention::build(Result result) const {
   }
   const DType dtype = result == Result::LogSumExp ? wide(query.dtype()) : query.dtype();
   return make(Op::Attention, dtype, std::move(shape), std::move(operands),
-              {static_cast<int64_t>(result), behind, ahead, static_cast<int64_t>(precision),
-               bias ? 1 : 0, key_count ? 1 : 0, query_segments ? 1 : 0});
+              attr::Attention{static_cast<int64_t>(result), behind, ahead, precision, bool(bias),
+                              bool(key_count), bool(query_segments)});
 }
 
 Attention::Result Attention::result_of(const Node& node) {
-  return static_cast<Result>(node.attributes[kResult]);
+  return static_cast<Result>(node.as<attr::Attention>().result);
 }
 
 Attention Attention::of(const Node& node, const Values& operands) {
+  const auto& pattern = node.as<attr::Attention>();
   Attention attention{.query = operands[0],
                       .key = operands[1],
                       .value = operands[2],
                       .scale = operands[3],
-                      .behind = node.attributes[kBehind],
-                      .ahead = node.attributes[kAhead],
-                      .precision = static_cast<Precision>(node.attributes[kPrecision])};
+                      .behind = pattern.behind,
+                      .ahead = pattern.ahead,
+                      .precision = pattern.precision};
   int64_t next = 4;
-  if (node.attributes[kHasBias] != 0) attention.bias = operands[next++];
-  if (node.attributes[kHasKeyCount] != 0) attention.key_count = operands[next++];
-  if (node.attributes[kHasSegments] != 0) {
+  if (pattern.has_bias) attention.bias = operands[next++];
+  if (pattern.has_key_count) attention.key_count = operands[next++];
+  if (pattern.has_segments) {
     attention.query_segments = operands[next++];
     attention.key_segments = operands[next++];
   }

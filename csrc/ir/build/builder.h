@@ -11,7 +11,7 @@ namespace tpu::ir {
 // Throws NotImplemented unless `dtype` is of one of `kinds`.
 void require_kind(DType dtype, Kinds kinds);
 
-// Leaves. Constants and scalars have rank 0 and keep their bits in attribute 0.
+// Leaves. Constants and scalars have rank 0.
 
 // A number that is part of the program.
 Value constant(double value, DType dtype);
@@ -45,37 +45,33 @@ Value threefry(const Value& key0, const Value& key1, const Value& count0, const 
 
 Value reshape(const Value& x, const Dims& shape);
 Value unsqueeze(const Value& x, int64_t axis);
-// Attributes: the permutation.
 Value transpose(const Value& x, const Dims& permutation);
 Value move_axis(const Value& x, int64_t from, int64_t to);
 Dims inverse_permutation(const Dims& permutation);
-// Adds axes; those of `x` become `axes`, which ascend. Attributes: `axes`.
+// Adds axes; those of `x` become `axes`, which ascend.
 Value broadcast(const Value& x, const Dims& shape, const Dims& axes);
 Value broadcast_to(const Value& x, const Dims& shape);
 Dims broadcast_shapes(const Dims& a, const Dims& b);
-// Attributes of both: `start`.
 Value slice(const Value& x, const Dims& start, const Dims& shape);
 Value update(const Value& x, const Value& part, const Dims& start);
 Value narrow(const Value& x, int64_t axis, int64_t start, int64_t size);
 // The starts are operands of rank 0. Only passes build these.
 Value dynamic_slice(const Value& x, const Values& start, const Dims& shape);
 Value dynamic_update(const Value& x, const Value& part, const Values& start);
-// Attribute: the axis.
 Value concat(const Values& parts, int64_t axis);
 // Cuts or extends each axis at its end, with zeros.
 Value resize(const Value& x, const Dims& shape);
 // Adds `low` and `high` copies of `fill` at the ends of an axis. A negative number cuts.
 Value extend(const Value& x, int64_t axis, int64_t low, int64_t high, const Value& fill);
-// Attributes: the axes.
 Value reverse(const Value& x, const Dims& axes);
 
 // Ops across elements. A combiner is Add, Mul, Max, Min, Xor or LogAddExp.
 
 Value identity_of(Op combiner, DType dtype);
 Value combine(Op combiner, const Value& a, const Value& b);
-// Attributes: the combiner, then the axes, which are dropped.
+// The axes are dropped.
 Value reduce(Op combiner, const Value& x, const Dims& axes);
-// Inclusive. Attributes: the combiner and the axis.
+// Inclusive.
 Value scan(Op combiner, const Value& x, int64_t axis);
 
 struct Sorted {
@@ -83,57 +79,38 @@ struct Sorted {
   Value indices;
 };
 // Stable, with NaN above everything. Operands: `x` and its positions along the axis.
-// Attributes: the axis, `descending`, and which operand is the result.
 Sorted sort(const Value& x, int64_t axis, bool descending);
 Value sorts_last(DType dtype, bool descending);
 
-// How many bfloat16 passes a TPU spends on a float32 product: one, three or six.
-enum class Precision : uint8_t { Default, High, Highest };
 // Multiplies the last two axes; the others are equal batch axes. The result has the wide dtype.
-// Attributes: whether `a` is transposed, whether `b` is, and the precision.
 Value matmul(const Value& a, const Value& b, Precision precision);
 Value swap_last_axes(const Value& x);
 
 // Products whose rows fall into consecutive groups of `sizes`. Rows after the last group are
 // ignored. The result has the dtype of the operands.
 // [rows, k] times [groups, k, n] is [rows, n]. [rows, k] times [rows, n] is [groups, k, n].
-// Attributes: whether the matrices of `b` are transposed, and the precision.
 Value ragged_matmul(const Value& a, const Value& b, const Value& sizes, Precision precision);
 
 // Indexes as NumPy does. `indices` have one shape, and there is one for each of `axes`, which
-// ascend. Indices out of range are clamped. Attributes: `axes`.
+// ascend. Indices out of range are clamped.
 Value gather(const Value& x, const Dims& axes, const Values& indices);
 // Where the axes of the indices go in the result: in place if `axes` are adjacent, else first.
 int64_t index_position(const Dims& axes);
 Dims gathered_shape(const Dims& shape, const Dims& axes, const Dims& index_shape);
 // The inverse of gather. The combiner may also be Select, to overwrite. Indices out of range
-// are dropped. Operands: `x`, `updates`, the indices. Attributes: the combiner, then `axes`.
+// are dropped. Operands: `x`, `updates`, the indices.
 Value scatter(Op combiner, const Value& x, const Dims& axes, const Values& indices,
               const Value& updates);
 
-// How a window slides along one axis. `low` and `high` pad its ends, and may be negative.
-struct Slide {
-  int64_t size = 1, stride = 1, dilation = 1, low = 0, high = 0;
-  int64_t input_dilation = 1;
-
-  int64_t span() const { return (size - 1) * dilation + 1; }
-  int64_t positions(int64_t length) const;
-};
-// One for each of the trailing axes. A node lists them last among its attributes.
-using Slides = InlineVector<Slide, 3>;
-Slides slides_of(const Node& node);
-
 // `x` is [batch, channels, ...], and `kernel` [outputs, channels of a group, ...]. The result has
-// the wide dtype. Attributes: the precision, then the groups of channels and of the batch.
+// the wide dtype.
 Value convolve(const Value& x, const Value& kernel, const Slides& slides, Precision precision,
                int64_t channel_groups, int64_t batch_groups = 1);
-// Attribute: the combiner.
 Value pool(Op combiner, const Value& x, const Slides& slides);
 // The label of the first greatest element of each window, or of its last NaN.
 Value arg_pool(const Value& x, const Value& labels, const Slides& slides);
 
-// Along the last axis. Inverse transforms divide by the length. Attribute: the transform.
-enum class Transform : uint8_t { Forward, Inverse, RealForward, RealInverse };
+// Along the last axis.
 Value fft(const Value& x, Transform transform, int64_t length);
 
 // A loop's body is part of the same graph: it is the nodes that depend on its Carried leaves,
@@ -147,14 +124,12 @@ Values for_loop(const Value& turns, const Values& initial,
 Values for_loop(int64_t turns, const Values& initial,
                 const std::function<Values(const Value&, const Values&)>& body);
 
-struct Type {
-  DType dtype;
-  Dims shape;
-};
-// Calls a function from lower/foreign.h. Its Result nodes pick results as those of a Loop do.
-// Attributes: `function`, then the dtype, rank and sizes of each result.
-Values call(int64_t function, const Values& arguments, const std::vector<Type>& results);
-std::vector<Type> result_types(const Node& call);
+// Its Result nodes pick results as those of a Loop do.
+Values call(std::shared_ptr<const Foreign> function, const Values& arguments,
+            const std::vector<Type>& results);
+
+// A collective of `x` among the ranks.
+Value exchange(const Collective& collective, const Value& x);
 
 // Scaled dot-product attention over [batch, heads, length, features], with grouped queries.
 // It stays one node so that each target can choose how to compute it.
@@ -183,16 +158,8 @@ struct Attention {
 // Is `x`; but nothing is computed from it before `anchor` has been.
 Value after(const Value& x, const Value& anchor);
 
-enum class Violation : uint8_t {
-  IndexOutOfRange,
-  DivisionByZero,
-  BadProbabilities,
-  BadDeviation,
-  BadValue,
-  FailedAssertion
-};
 // Is `x`; but if any of `violated` is true, reading whatever depends on it raises.
-// Operands: `x` and a flag of rank 0. Attribute: the violation.
+// Operands: `x` and a flag of rank 0.
 Value check(const Value& x, const Value& violated, Violation violation);
 
 }  // namespace tpu::ir

@@ -18,7 +18,8 @@ Dims last_axes_swapped(int64_t rank) {
 }
 
 bool is_transposed_matrix(const Value& x) {
-  return x->op == Op::Transpose && x->attributes == last_axes_swapped(x.rank());
+  return x->op == Op::Transpose &&
+         x->as<attr::Transpose>().permutation == last_axes_swapped(x.rank());
 }
 
 void require_indices(Op op, const Value& x, const Dims& axes, const Values& indices) {
@@ -58,9 +59,8 @@ Value reduce(Op combiner, const Value& x, const Dims& axes) {
   for (const int64_t axis : axes) require_axis(Op::Reduce, x, axis);
   Dims shape = remove_axes(x.shape(), axes);
   if (x.numel() == 0) return broadcast_to(identity_of(combiner, x.dtype()), shape);
-  Dims attributes = axes;
-  std::ranges::sort(attributes);
-  attributes.insert(0, static_cast<int64_t>(combiner));
+  attr::Reduce attributes{combiner, axes};
+  std::ranges::sort(attributes.axes);
   return make(Op::Reduce, x.dtype(), std::move(shape), {x}, std::move(attributes));
 }
 
@@ -68,16 +68,16 @@ Value scan(Op combiner, const Value& x, int64_t axis) {
   require_kind(x.dtype(), info(combiner).accepts);
   require_axis(Op::Scan, x, axis);
   if (x.numel() == 0) return x;
-  return make(Op::Scan, x.dtype(), x.shape(), {x}, {static_cast<int64_t>(combiner), axis});
+  return make(Op::Scan, x.dtype(), x.shape(), {x}, attr::Scan{combiner, axis});
 }
 
 Sorted sort(const Value& x, int64_t axis, bool descending) {
   require_kind(x.dtype(), info(Op::Sort).accepts);
   require_axis(Op::Sort, x, axis);
-  const int64_t direction = descending ? 1 : 0;
   const Value positions = iota(x.shape(), axis, index_dtype(x.size(axis)));
-  return {make(Op::Sort, x.dtype(), x.shape(), {x, positions}, {axis, direction, 0}),
-          make(Op::Sort, positions.dtype(), x.shape(), {x, positions}, {axis, direction, 1})};
+  return {make(Op::Sort, x.dtype(), x.shape(), {x, positions}, attr::Sort{axis, descending, 0}),
+          make(Op::Sort, positions.dtype(), x.shape(), {x, positions},
+               attr::Sort{axis, descending, 1})};
 }
 
 Value sorts_last(DType dtype, bool descending) {
@@ -104,7 +104,7 @@ Value matmul(const Value& a, const Value& b, Precision precision) {
   if (width(real_dtype(a.dtype())) < 4) precision = Precision::Default;
   return make(Op::Matmul, wide(a.dtype()), std::move(shape),
               {transpose_a ? a->operands[0] : a, transpose_b ? b->operands[0] : b},
-              {transpose_a ? 1 : 0, transpose_b ? 1 : 0, static_cast<int64_t>(precision)});
+              attr::Matmul{transpose_a, transpose_b, precision});
 }
 
 Value ragged_matmul(const Value& a, const Value& b, const Value& sizes, Precision precision) {
@@ -125,30 +125,29 @@ Value ragged_matmul(const Value& a, const Value& b, const Value& sizes, Precisio
   const Value counts = convert(sizes, DType::S32);
   const Value result =
       make(Op::RaggedMatmul, a.dtype(), shape, {a, transposed ? b->operands[0] : b, counts},
-           {transposed ? 1 : 0, static_cast<int64_t>(precision)});
+           attr::Matmul{false, transposed, precision});
   return by_rows ? where(iota(shape, 0, DType::S32) < sum(counts), result, 0) : result;
 }
 
-Values call(int64_t function, const Values& arguments, const std::vector<Type>& results) {
-  Dims attributes{function};
-  for (const auto& [dtype, shape] : results) {
-    attributes.append({static_cast<int64_t>(dtype), shape.size()});
-    attributes.append(shape);
-  }
-  const Value called = make(Op::Call, DType::Bool, {}, arguments, std::move(attributes));
+Values call(std::shared_ptr<const Foreign> function, const Values& arguments,
+            const std::vector<Type>& results) {
+  const Value called =
+      make(Op::Call, DType::Bool, {}, arguments, attr::Call{std::move(function), results});
   Values values;
   for (const auto& [dtype, shape] : results)
-    values.push_back(make(Op::Result, dtype, shape, {called}, {values.size()}));
+    values.push_back(make(Op::Result, dtype, shape, {called}, attr::Result{values.size()}));
   return values;
 }
 
-std::vector<Type> result_types(const Node& call) {
-  std::vector<Type> types;
-  const Dims& listed = call.attributes;
-  for (int64_t at = 1; at < listed.size(); at += 2 + listed[at + 1])
-    types.push_back(
-        {static_cast<DType>(listed[at]), listed.slice(at + 2, at + 2 + listed[at + 1])});
-  return types;
+Value exchange(const Collective& collective, const Value& x) {
+  using enum Collective::Kind;
+  Dims shape = x.shape();
+  const bool splits = collective.kind == ReduceScatter || collective.kind == AllToAll;
+  TPU_REQUIRE(x.rank() > 0 && (!splits || shape[0] % collective.size == 0), "a tensor of sizes ",
+              shape, " cannot be divided among ", collective.size, " ranks");
+  if (collective.kind == AllGather) shape[0] *= collective.size;
+  if (collective.kind == ReduceScatter) shape[0] /= collective.size;
+  return make(Op::Collective, x.dtype(), std::move(shape), {x}, collective);
 }
 
 int64_t index_position(const Dims& axes) {
@@ -168,7 +167,7 @@ Value gather(const Value& x, const Dims& axes, const Values& indices) {
   if (x.numel() == 0 || product(shape) == 0) return zeros(shape, x.dtype());
   Values operands{x};
   operands.append(indices);
-  return make(Op::Gather, x.dtype(), std::move(shape), std::move(operands), axes);
+  return make(Op::Gather, x.dtype(), std::move(shape), std::move(operands), attr::Gather{axes});
 }
 
 Value scatter(Op combiner, const Value& x, const Dims& axes, const Values& indices,
@@ -181,9 +180,8 @@ Value scatter(Op combiner, const Value& x, const Dims& axes, const Values& indic
   Values operands{x, broadcast_to(updates, shape)};
   if (x.numel() == 0 || product(shape) == 0) return x;
   operands.append(indices);
-  Dims attributes = axes;
-  attributes.insert(0, static_cast<int64_t>(combiner));
-  return make(Op::Scatter, x.dtype(), x.shape(), std::move(operands), std::move(attributes));
+  return make(Op::Scatter, x.dtype(), x.shape(), std::move(operands),
+              attr::Scatter{combiner, axes});
 }
 
 Value fft(const Value& x, Transform transform, int64_t length) {
@@ -198,7 +196,7 @@ Value fft(const Value& x, Transform transform, int64_t length) {
   const DType dtype =
       transform == Transform::RealInverse ? real_dtype(x.dtype()) : complex_dtype(x.dtype());
   if (x.numel() == 0) return zeros(shape, dtype);
-  return make(Op::Fft, dtype, std::move(shape), {x}, {static_cast<int64_t>(transform)});
+  return make(Op::Fft, dtype, std::move(shape), {x}, attr::Fft{transform});
 }
 
 Value after(const Value& x, const Value& anchor) {
@@ -209,7 +207,7 @@ Value check(const Value& x, const Value& violated, Violation violation) {
   require_kind(violated.dtype(), kBoolean);
   if (violated.numel() == 0) return x;
   return make(Op::Check, x.dtype(), x.shape(), {x, amax(violated, all_axes(violated.rank()))},
-              {static_cast<int64_t>(violation)});
+              attr::Check{violation});
 }
 
 }  // namespace tpu::ir

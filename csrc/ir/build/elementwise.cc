@@ -7,21 +7,25 @@
 namespace tpu::ir {
 namespace {
 
+Value literal(Op op, DType dtype, uint64_t bits) {
+  return make(op, dtype, {}, {}, attr::Literal{bits});
+}
+
 // Numbers are kept in 32 or 64 bits, and the program converts them to narrower dtypes.
 Value float_leaf(Op op, double value, DType dtype) {
   if (real_dtype(dtype) == DType::F64) {
-    return convert(make(op, DType::F64, {}, {}, {std::bit_cast<int64_t>(value)}), dtype);
+    return convert(literal(op, DType::F64, std::bit_cast<uint64_t>(value)), dtype);
   }
   const auto bits = std::bit_cast<uint32_t>(static_cast<float>(value));
-  return convert(make(op, DType::F32, {}, {}, {bits}), dtype);
+  return convert(literal(op, DType::F32, bits), dtype);
 }
 
 Value integer_leaf(Op op, int64_t value, DType dtype) {
   if (is(dtype, kInexact)) return float_leaf(op, static_cast<double>(value), dtype);
-  if (width(dtype) == 8) return make(op, dtype, {}, {}, {value});
+  if (width(dtype) == 8) return literal(op, dtype, value);
   if (dtype == DType::Bool) value = value != 0 ? 1 : 0;
   const DType stored = dtype == DType::U32 ? dtype : DType::S32;
-  return convert(make(op, stored, {}, {}, {static_cast<uint32_t>(value)}), dtype);
+  return convert(literal(op, stored, static_cast<uint32_t>(value)), dtype);
 }
 
 Value leaf(Op op, double value, DType dtype) {

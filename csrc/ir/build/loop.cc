@@ -26,8 +26,8 @@ Values while_loop(const Values& initial, const std::function<Value(const Values&
   TPU_REQUIRE(depth.value < 64, "loops cannot be nested more than 64 deep");
   Values carried;
   for (const Value& first : initial) {
-    carried.push_back(
-        make(Op::Carried, first.dtype(), first.shape(), {}, {depth.value, carried.size()}));
+    carried.push_back(make(Op::Carried, first.dtype(), first.shape(), {},
+                           attr::Loop{depth.value, carried.size()}));
   }
   const Values next = body(carried);
   TPU_REQUIRE(next.size() == initial.size(), "a loop over ", initial.size(), " values gave ",
@@ -41,10 +41,12 @@ Values while_loop(const Values& initial, const std::function<Value(const Values&
   }
   operands.push_back(reshape(convert(condition(carried), DType::Bool), {}));
 
-  const Value loop = make(Op::Loop, DType::Bool, {}, std::move(operands), {depth.value});
+  const Value loop =
+      make(Op::Loop, DType::Bool, {}, std::move(operands), attr::Loop{depth.value, 0});
   Values results;
   for (const Value& first : initial) {
-    results.push_back(make(Op::Result, first.dtype(), first.shape(), {loop}, {results.size()}));
+    results.push_back(
+        make(Op::Result, first.dtype(), first.shape(), {loop}, attr::Result{results.size()}));
   }
   return results;
 }

@@ -8,7 +8,7 @@ namespace {
 
 // The one number that fills `x`, if it is known to be filled with one.
 const Value* splat(const Value& x) {
-  if (x->op == Op::Broadcast && x->attributes.empty()) return &x->operands[0];
+  if (x->op == Op::Broadcast && x->operands[0].rank() == 0) return &x->operands[0];
   return nullptr;
 }
 
@@ -42,11 +42,12 @@ Value transpose(const Value& x, const Dims& permutation) {
               " is no permutation of the axes of ", x.shape());
   if (permutation == axes) return x;
   if (x->op == Op::Transpose) {
-    return transpose(x->operands[0], select_axes(x->attributes, permutation));
+    return transpose(x->operands[0],
+                     select_axes(x->as<attr::Transpose>().permutation, permutation));
   }
   Dims shape = select_axes(x.shape(), permutation);
   if (const Value* fill = splat(x)) return broadcast(*fill, shape, {});
-  return make(Op::Transpose, x.dtype(), std::move(shape), {x}, permutation);
+  return make(Op::Transpose, x.dtype(), std::move(shape), {x}, attr::Transpose{permutation});
 }
 
 Value move_axis(const Value& x, int64_t from, int64_t to) {
@@ -67,9 +68,9 @@ Value broadcast(const Value& x, const Dims& shape, const Dims& axes) {
               "cannot broadcast ", x.shape(), " to axes ", axes, " of ", shape);
   if (x.rank() == shape.size()) return x;
   if (x->op == Op::Broadcast) {
-    return broadcast(x->operands[0], shape, select_axes(axes, x->attributes));
+    return broadcast(x->operands[0], shape, select_axes(axes, x->as<attr::Broadcast>().axes));
   }
-  return make(Op::Broadcast, x.dtype(), shape, {x}, axes);
+  return make(Op::Broadcast, x.dtype(), shape, {x}, attr::Broadcast{axes});
 }
 
 Value broadcast_to(const Value& x, const Dims& shape) {
@@ -104,7 +105,7 @@ Value slice(const Value& x, const Dims& start, const Dims& shape) {
   require_window(Op::Slice, x.shape(), start, shape);
   if (x.shape() == shape) return x;
   if (const Value* fill = splat(x)) return broadcast(*fill, shape, {});
-  return make(Op::Slice, x.dtype(), shape, {x}, start);
+  return make(Op::Slice, x.dtype(), shape, {x}, attr::Offsets{start});
 }
 
 Value narrow(const Value& x, int64_t axis, int64_t start, int64_t size) {
@@ -121,7 +122,7 @@ Value update(const Value& x, const Value& part, const Dims& start) {
               info(part.dtype()).name);
   if (x.shape() == part.shape()) return part;
   if (part.numel() == 0) return x;
-  return make(Op::Update, x.dtype(), x.shape(), {x, part}, start);
+  return make(Op::Update, x.dtype(), x.shape(), {x, part}, attr::Offsets{start});
 }
 
 Value dynamic_slice(const Value& x, const Values& start, const Dims& shape) {
@@ -153,7 +154,8 @@ Value concat(const Values& parts, int64_t axis) {
     if (part.size(axis) > 0) operands.push_back(part);
   }
   if (operands.size() <= 1) return operands.empty() ? parts[0] : operands[0];
-  return make(Op::Concat, parts[0].dtype(), std::move(shape), std::move(operands), {axis});
+  return make(Op::Concat, parts[0].dtype(), std::move(shape), std::move(operands),
+              attr::Concat{axis});
 }
 
 Value resize(const Value& x, const Dims& shape) {
@@ -179,7 +181,7 @@ Value extend(const Value& x, int64_t axis, int64_t low, int64_t high, const Valu
 }
 
 Value reverse(const Value& x, const Dims& axes) {
-  return axes.empty() ? x : make(Op::Reverse, x.dtype(), x.shape(), {x}, axes);
+  return axes.empty() ? x : make(Op::Reverse, x.dtype(), x.shape(), {x}, attr::Reverse{axes});
 }
 
 }  // namespace tpu::ir

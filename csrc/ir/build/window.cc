@@ -4,21 +4,11 @@
 namespace tpu::ir {
 namespace {
 
-constexpr int64_t kSlideFields = 6;
-
-// `leading` are the attributes that come before the slides.
-Dims attributes_with(Dims leading, const Slides& slides) {
-  for (const Slide& s : slides) {
-    leading.append({s.size, s.stride, s.dilation, s.low, s.high, s.input_dilation});
-  }
-  return leading;
-}
-
 Dims slid_shape(const Dims& shape, const Slides& slides) {
-  TPU_REQUIRE(!slides.empty() && slides.size() <= shape.size(), "cannot slide a window of rank ",
-              slides.size(), " over ", shape);
+  TPU_REQUIRE(!slides.empty() && std::ssize(slides) <= shape.size(),
+              "cannot slide a window of rank ", std::ssize(slides), " over ", shape);
   Dims result = shape;
-  int64_t axis = shape.size() - slides.size();
+  int64_t axis = shape.size() - std::ssize(slides);
   for (const Slide& slide : slides) {
     result[axis] = slide.positions(shape[axis]);
     ++axis;
@@ -36,23 +26,15 @@ int64_t Slide::positions(int64_t length) const {
   return room < 0 ? 0 : room / stride + 1;
 }
 
-Slides slides_of(const Node& node) {
-  Slides slides;
-  const Dims& a = node.attributes;
-  for (int64_t i = a.size() % kSlideFields; i < a.size(); i += kSlideFields) {
-    slides.push_back({a[i], a[i + 1], a[i + 2], a[i + 3], a[i + 4], a[i + 5]});
-  }
-  return slides;
-}
-
 Value convolve(const Value& x, const Value& kernel, const Slides& slides, Precision precision,
                int64_t channel_groups, int64_t batch_groups) {
   require_kind(x.dtype(), info(Op::Convolve).accepts);
-  bool fits = x.dtype() == kernel.dtype() && x.rank() == slides.size() + 2 &&
+  bool fits = x.dtype() == kernel.dtype() && x.rank() == std::ssize(slides) + 2 &&
               kernel.rank() == x.rank() && channel_groups > 0 && batch_groups > 0 &&
               x.size(1) == kernel.size(1) * channel_groups && x.size(0) % batch_groups == 0 &&
               kernel.size(0) % (channel_groups * batch_groups) == 0;
-  for (int64_t i = 0; fits && i < slides.size(); ++i) fits = slides[i].size == kernel.size(i + 2);
+  for (int64_t i = 0; fits && i < std::ssize(slides); ++i)
+    fits = slides[i].size == kernel.size(i + 2);
   TPU_REQUIRE(fits, "cannot convolve ", info(x.dtype()).name, x.shape(), " with ",
               info(kernel.dtype()).name, kernel.shape(), " in ", channel_groups * batch_groups,
               " groups");
@@ -61,9 +43,8 @@ Value convolve(const Value& x, const Value& kernel, const Slides& slides, Precis
   shape[1] = kernel.size(0);
   if (x.numel() == 0 || product(shape) == 0) return zeros(shape, wide(x.dtype()));
   if (width(x.dtype()) < 4) precision = Precision::Default;
-  return make(
-      Op::Convolve, wide(x.dtype()), std::move(shape), {x, kernel},
-      attributes_with({static_cast<int64_t>(precision), channel_groups, batch_groups}, slides));
+  return make(Op::Convolve, wide(x.dtype()), std::move(shape), {x, kernel},
+              attr::Convolve{slides, precision, channel_groups, batch_groups});
 }
 
 Value pool(Op combiner, const Value& x, const Slides& slides) {
@@ -71,8 +52,7 @@ Value pool(Op combiner, const Value& x, const Slides& slides) {
   Dims shape = slid_shape(x.shape(), slides);
   if (x.numel() == 0 || product(shape) == 0)
     return broadcast_to(identity_of(combiner, x.dtype()), shape);
-  return make(Op::Pool, x.dtype(), std::move(shape), {x},
-              attributes_with({static_cast<int64_t>(combiner)}, slides));
+  return make(Op::Pool, x.dtype(), std::move(shape), {x}, attr::Pool{combiner, slides});
 }
 
 Value arg_pool(const Value& x, const Value& labels, const Slides& slides) {
@@ -81,7 +61,7 @@ Value arg_pool(const Value& x, const Value& labels, const Slides& slides) {
   Dims shape = slid_shape(x.shape(), slides);
   if (x.numel() == 0 || product(shape) == 0) return zeros(shape, labels.dtype());
   return make(Op::ArgPool, labels.dtype(), std::move(shape), {x, broadcast_to(labels, x.shape())},
-              attributes_with({}, slides));
+              attr::Pool{Op::Max, slides});
 }
 
 }  // namespace tpu::ir

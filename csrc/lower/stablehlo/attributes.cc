@@ -1,9 +1,6 @@
 #include "lower/stablehlo/attributes.h"
 
 #include "ir/build/builder.h"
-#include "ir/build/collective.h"
-#include "lower/foreign.h"
-#include "platform/cpu/kernel_calls.h"
 #include "support/text.h"
 
 namespace tpu::target {
@@ -11,7 +8,9 @@ namespace {
 
 using namespace ir;
 
-constexpr std::array kPrecisions = {"DEFAULT", "HIGH", "HIGHEST"};
+std::string_view name_of(Precision precision) {
+  return std::array{"DEFAULT", "HIGH", "HIGHEST"}.at(static_cast<size_t>(precision));
+}
 
 std::string array(const Dims& items) {
   return items.empty() ? "array<i64>" : str("array<i64: ", join(items), ">");
@@ -21,7 +20,7 @@ std::string constant_attribute(const Node& node) {
   std::string hex;
   for (int64_t byte = 0; byte < width(node.dtype); ++byte) {
     for (const int shift : {4, 0})
-      hex += "0123456789ABCDEF"[(node.attributes[0] >> (8 * byte + shift)) & 15];
+      hex += "0123456789ABCDEF"[(node.as<attr::Literal>().bits >> (8 * byte + shift)) & 15];
   }
   return str("value = dense<\"0x", hex, "\"> : ", tensor_type(node.dtype, {}));
 }
@@ -39,16 +38,17 @@ std::string comparison_attribute(Op op, DType dtype) {
 }
 
 std::string slice_attributes(const Node& node) {
-  Dims limit = node.attributes;
+  const Dims& start = node.as<attr::Offsets>().start;
+  Dims limit = start;
   for (int64_t axis = 0; axis < limit.size(); ++axis) limit[axis] += node.shape[axis];
-  return str("start_indices = ", array(node.attributes), ", limit_indices = ", array(limit),
+  return str("start_indices = ", array(start), ", limit_indices = ", array(limit),
              ", strides = ", array(Dims(limit.size(), 1)));
 }
 
 std::string padding_attribute(const Slides& slides) {
   std::vector<Dims> padding;
   for (const Slide& slide : slides) padding.push_back({slide.low, slide.high});
-  return str("padding = dense<", padding, "> : ", tensor_type(DType::S64, {slides.size(), 2}));
+  return str("padding = dense<", padding, "> : ", tensor_type(DType::S64, {std::ssize(slides), 2}));
 }
 
 std::string each(const Slides& slides, int64_t Slide::* field) {
@@ -58,10 +58,10 @@ std::string each(const Slides& slides, int64_t Slide::* field) {
 }
 
 std::string pool_attributes(const Node& node) {
-  Slides slides = node.op == Op::Scan ? Slides() : slides_of(node);
-  while (slides.size() < node.shape.size()) slides.insert(0, {});
+  Slides slides = node.op == Op::Scan ? Slides() : node.as<attr::Pool>().slides;
+  slides.insert(slides.begin(), node.shape.size() - slides.size(), {});
   if (node.op == Op::Scan) {
-    const int64_t axis = node.attributes[1];
+    const int64_t axis = node.as<attr::Scan>().axis;
     slides[axis] = {.size = node.shape[axis], .low = node.shape[axis] - 1};
   }
   return str("window_dimensions = ", each(slides, &Slide::size),
@@ -71,45 +71,48 @@ std::string pool_attributes(const Node& node) {
              padding_attribute(slides));
 }
 
-std::string precision_attribute(int64_t precision) {
-  const std::string name = str("#stablehlo<precision ", kPrecisions[precision], ">");
+std::string precision_attribute(Precision precision) {
+  const std::string name = str("#stablehlo<precision ", name_of(precision), ">");
   return str("precision_config = [", name, ", ", name, "]");
 }
 
 std::string convolution_attributes(const Node& node) {
-  const Slides slides = slides_of(node);
-  const std::string space = join(all_axes(slides.size()));
+  const auto& [slides, precision, channel_groups, batch_groups] = node.as<attr::Convolve>();
+  const std::string space = join(all_axes(std::ssize(slides)));
   return str("dimension_numbers = #stablehlo.conv<[b, f, ", space, "]x[o, i, ", space, "]->[b, f, ",
              space, "]>, window_strides = ", each(slides, &Slide::stride),
              ", lhs_dilation = ", each(slides, &Slide::input_dilation),
              ", rhs_dilation = ", each(slides, &Slide::dilation), ", ", padding_attribute(slides),
-             ", feature_group_count = ", node.attributes[1],
-             " : i64, batch_group_count = ", node.attributes[2], " : i64, ",
-             precision_attribute(node.attributes[0]));
+             ", feature_group_count = ", channel_groups,
+             " : i64, batch_group_count = ", batch_groups, " : i64, ",
+             precision_attribute(precision));
 }
 
 std::string fft_attributes(const Node& node) {
   constexpr std::array kTransforms = {"FFT", "IFFT", "RFFT", "IRFFT"};
   const int64_t length = std::max(node.shape.back(), node.operands[0].size(-1));
-  return str("fft_type = #stablehlo<fft_type ", kTransforms[node.attributes[0]],
+  return str("fft_type = #stablehlo<fft_type ",
+             kTransforms.at(static_cast<size_t>(node.as<attr::Fft>().transform)),
              ">, fft_length = ", array({length}));
 }
 
 std::string matmul_attributes(const Node& node) {
   const int64_t rank = node.shape.size();
+  const auto& [transposed_a, transposed_b, precision] = node.as<attr::Matmul>();
   const Dims batch = all_axes(rank - 2);
   return str("dot_dimension_numbers = #stablehlo.dot<lhs_batching_dimensions = ", batch,
              ", rhs_batching_dimensions = ", batch, ", lhs_contracting_dimensions = [",
-             rank - 1 - node.attributes[0], "], rhs_contracting_dimensions = [",
-             rank - 2 + node.attributes[1], "]>, ", precision_attribute(node.attributes[2]));
+             rank - (transposed_a ? 2 : 1), "], rhs_contracting_dimensions = [",
+             rank - (transposed_b ? 1 : 2), "]>, ", precision_attribute(precision));
 }
 
 std::string ragged_matmul_attributes(const Node& node) {
-  const std::string precision = str("#chlo<precision ", kPrecisions[node.attributes[1]], ">");
+  const auto& product = node.as<attr::Matmul>();
+  const std::string precision = str("#chlo<precision ", name_of(product.precision), ">");
   const std::string axes =
       node.shape.size() == 2
           ? str("lhs_contracting_dimensions = [1], rhs_contracting_dimensions = [",
-                1 + node.attributes[0],
+                product.transposed_b ? 2 : 1,
                 "], lhs_ragged_dimensions = [0], rhs_group_dimensions = [0]")
           : "lhs_contracting_dimensions = [0], rhs_contracting_dimensions = [0], "
             "lhs_ragged_dimensions = [0]";
@@ -120,8 +123,8 @@ std::string ragged_matmul_attributes(const Node& node) {
 std::string collective_attributes(const Collective& collective) {
   const int64_t size = collective.size;
   std::vector<Dims> groups;
-  for (int64_t first = 0; first < collective.replicas.size(); first += size)
-    groups.push_back(collective.replicas.slice(first, first + size));
+  for (auto first = collective.replicas.begin(); first < collective.replicas.end(); first += size)
+    groups.emplace_back(first, first + size);
   const std::array<std::string, 5> before = {
       "replica_groups", "all_gather_dim = 0 : i64, replica_groups",
       "scatter_dimension = 0 : i64, replica_groups",
@@ -133,10 +136,10 @@ std::string collective_attributes(const Collective& collective) {
 }
 
 std::string kernel_attributes(const Node& node) {
-  const bool in_place = static_cast<CpuKernel>(node.attributes[0]) == CpuKernel::UpdateInPlace;
+  const auto& [name, settings, in_place] = node.as<attr::Kernel>();
   return str(
-      "call_target_name = \"", kCpuKernelNames[node.attributes[0]], "\", api_version = 4 : i32",
-      ", backend_config = {attributes = ", array(node.attributes), '}',
+      "call_target_name = \"", name, "\", api_version = 4 : i32",
+      ", backend_config = {attributes = ", array({settings.begin(), settings.end()}), '}',
       in_place ? ", output_operand_aliases = [#stablehlo.output_operand_alias<output_tuple_indices "
                  "= [], operand_index = 0, operand_tuple_indices = []>]"
                : "");
@@ -159,8 +162,9 @@ std::string_view name_of(const Node& node) {
   constexpr std::array kCollectives = {"stablehlo.all_reduce", "stablehlo.all_gather",
                                        "stablehlo.reduce_scatter", "stablehlo.all_to_all",
                                        "stablehlo.collective_permute"};
-  return node.op == Op::Collective ? kCollectives.at(static_cast<size_t>(Collective::of(node).kind))
-                                   : info(node.op).mlir_name;
+  return node.op == Op::Collective
+             ? kCollectives.at(static_cast<size_t>(node.as<Collective>().kind))
+             : info(node.op).mlir_name;
 }
 
 std::string attributes_of(const Node& node) {
@@ -171,19 +175,19 @@ std::string attributes_of(const Node& node) {
     case Op::Iota:
       return "iota_dimension = 0 : i64";
     case Op::Transpose:
-      return str("permutation = ", array(node.attributes));
+      return str("permutation = ", array(node.as<attr::Transpose>().permutation));
     case Op::Broadcast:
-      return str("broadcast_dimensions = ", array(node.attributes));
+      return str("broadcast_dimensions = ", array(node.as<attr::Broadcast>().axes));
     case Op::Slice:
       return slice_attributes(node);
     case Op::DynamicSlice:
       return str("slice_sizes = ", array(node.shape));
     case Op::Concat:
-      return str("dimension = ", node.attributes[0], " : i64");
+      return str("dimension = ", node.as<attr::Concat>().axis, " : i64");
     case Op::Reverse:
-      return str("dimensions = ", array(node.attributes));
+      return str("dimensions = ", array(node.as<attr::Reverse>().axes));
     case Op::Reduce:
-      return str("dimensions = ", array(node.combined_axes()));
+      return str("dimensions = ", array(node.as<attr::Reduce>().axes));
     case Op::Scan:
     case Op::Pool:
     case Op::ArgPool:
@@ -193,11 +197,11 @@ std::string attributes_of(const Node& node) {
     case Op::Fft:
       return fft_attributes(node);
     case Op::Sort:
-      return str("dimension = ", node.attributes[0], " : i64, is_stable = true");
+      return str("dimension = ", node.as<attr::Sort>().axis, " : i64, is_stable = true");
     case Op::Matmul:
       return matmul_attributes(node);
     case Op::Gather: {
-      const Dims& axes = node.attributes;
+      const Dims& axes = node.as<attr::Gather>().axes;
       const int64_t index_rank = node.operands[1].rank() - 1;
       Dims sizes = node.operands[0].shape();
       for (const int64_t axis : axes) sizes[axis] = 1;
@@ -207,7 +211,7 @@ std::string attributes_of(const Node& node) {
                  ", index_vector_dim = ", index_rank, ">, slice_sizes = ", array(sizes));
     }
     case Op::Scatter: {
-      const Dims axes = node.combined_axes();
+      const Dims& axes = node.as<attr::Scatter>().axes;
       const int64_t index_rank = node.operands[1].rank() - 1;
       return str("scatter_dimension_numbers = #stablehlo.scatter<update_window_dims = ",
                  window_axes(node.operands[2].rank(), axes, index_rank),
@@ -217,9 +221,9 @@ std::string attributes_of(const Node& node) {
     case Op::RaggedMatmul:
       return ragged_matmul_attributes(node);
     case Op::Collective:
-      return collective_attributes(Collective::of(node));
+      return collective_attributes(node.as<Collective>());
     case Op::Call:
-      return str("callee = @", foreign_symbol(node.attributes[0]));
+      return str("callee = @", Foreign::symbol(node.as<attr::Call>().function->id));
     case Op::Kernel:
       return kernel_attributes(node);
     default:

@@ -1,9 +1,11 @@
 #include "lower/stablehlo/printer.h"
 
 #include <bit>
+#include <map>
+#include <optional>
 #include <unordered_map>
 
-#include "ir/build/collective.h"
+#include "ir/build/builder.h"
 #include "ir/build/math.h"
 #include "lower/stablehlo/attributes.h"
 #include "support/error.h"
@@ -25,12 +27,22 @@ Value stack(const Values& indices) {
   return concat(columns, indices[0].rank());
 }
 
+// Of an op that combines elements.
+std::optional<Op> combiner_of(const Node& node) {
+  if (node.op == Op::Reduce) return node.as<attr::Reduce>().combiner;
+  if (node.op == Op::Scan) return node.as<attr::Scan>().combiner;
+  if (node.op == Op::Pool) return node.as<attr::Pool>().combiner;
+  if (node.op == Op::Scatter) return node.as<attr::Scatter>().combiner;
+  const bool reduces = node.op == Op::Collective && node.as<Collective>().reduces();
+  return reduces ? std::optional(node.as<Collective>().combiner) : std::nullopt;
+}
+
 // Gives each node exactly the operands of its StableHLO op.
 Value with_explicit_operands(const Node& node, Values operands) {
   if (is_elementwise(node.op)) {
     for (Value& operand : operands) operand = broadcast_to(operand, node.shape);
   } else if (node.op == Op::Reduce || node.op == Op::Scan || node.op == Op::Pool) {
-    operands.push_back(identity_of(node.combiner(), node.dtype));
+    operands.push_back(identity_of(*combiner_of(node), node.dtype));
   } else if (node.op == Op::ArgPool) {
     operands.append({lowest(operands[0].dtype()), highest(node.dtype)});
   } else if (node.op == Op::Gather) {
@@ -58,7 +70,7 @@ Graph comparator_region(const Node& node) {
   const DType key = node.operands[0].dtype();
   const DType position = node.operands[1].dtype();
   return region({key, key, position, position}, [&](Value a, Value b) {
-    if (node.attributes[1] != 0) std::swap(a, b);
+    if (node.as<attr::Sort>().descending) std::swap(a, b);
     return is(key, kFloat) ? (a < b) | (isnan(b) & ~isnan(a)) : a < b;
   });
 }
@@ -134,11 +146,8 @@ class BlockPrinter {
     };
     if (node.op == Op::Sort) return text(comparator_region(node));
     if (node.op == Op::ArgPool) return text(arg_pool_region(node));
-    const bool combines = node.op == Op::Reduce || node.op == Op::Scan || node.op == Op::Pool ||
-                          node.op == Op::Scatter;
-    if (combines) return text(combiner_region(node.combiner(), node.dtype));
-    if (node.op != Op::Collective || !Collective::of(node).reduces()) return "";
-    return text(combiner_region(Collective::of(node).combiner, node.dtype));
+    const auto combiner = combiner_of(node);
+    return combiner ? text(combiner_region(*combiner, node.dtype)) : "";
   }
 
   // Gives the name of the line's results.
@@ -157,7 +166,8 @@ class BlockPrinter {
     const auto* carried = node.operands.begin() + count;
     const auto part = [&](const Value* first, const Value* last) {
       const Graph graph{.parameters = {carried, carried + count}, .results = {first, last}};
-      return BlockPrinter(graph, str(prefix_, 'l', printed_.size(), '_'), this, node.attributes[0])
+      return BlockPrinter(graph, str(prefix_, 'l', printed_.size(), '_'), this,
+                          node.as<attr::Loop>().depth)
           .as_region();
     };
     return emit(node,
@@ -174,7 +184,7 @@ class BlockPrinter {
     const bool pair = node.op == Op::Sort || node.op == Op::ArgPool || node.op == Op::After;
     std::vector<std::string> results;
     if (node.op == Op::Call) {
-      for (const auto& [dtype, shape] : ir::result_types(node))
+      for (const auto& [dtype, shape] : node.as<attr::Call>().results)
         results.push_back(tensor_type(dtype, shape));
     } else if (pair) {
       for (const Value& x : node.operands.slice(0, 2))
@@ -189,7 +199,7 @@ class BlockPrinter {
                  listed.empty() ? "" : str(" {", listed, '}'), " : (", types(node.operands),
                  ") -> ", results.size() == 1 ? results[0] : str('(', join(results), ')')),
              std::ssize(results));
-    const int64_t picked = node.op == Op::Sort      ? node.attributes[2]
+    const int64_t picked = node.op == Op::Sort      ? node.as<attr::Sort>().picked
                            : node.op == Op::ArgPool ? 1
                                                     : 0;
     return pair ? str(name, '#', picked) : name;
@@ -197,7 +207,7 @@ class BlockPrinter {
 
   void print(const Node& node) {
     if (node.op == Op::Result) {
-      names_[&node] = str(names(node.operands), '#', node.attributes[0]);
+      names_[&node] = str(names(node.operands), '#', node.as<attr::Result>().index);
     } else {
       names_[&node] = node.op == Op::Loop ? print_loop(node) : print_op(node);
     }
@@ -213,17 +223,30 @@ class BlockPrinter {
   std::string lines_;
 };
 
+std::string called_functions(const Graph& graph, std::string Foreign::* form) {
+  std::map<int64_t, const Foreign*> called;
+  for (const Node* node : topological_order(graph)) {
+    if (node->op != Op::Call) continue;
+    const Foreign& function = *node->as<attr::Call>().function;
+    called[function.id] = &function;
+  }
+  std::string text;
+  for (const auto& [id, function] : called) text += function->*form;
+  return text;
+}
+
 }  // namespace
 
 std::string print_stablehlo(const Graph& graph, const std::vector<int64_t>& donations,
-                            std::string_view functions) {
+                            std::string Foreign::* form) {
   BlockPrinter block(rewrite(graph, with_explicit_operands), "");
   std::vector<std::string>& parameters = block.parameters();
   for (size_t i = 0; i < donations.size(); ++i) {
     if (donations[i] >= 0) parameters[i] += str(" {tf.aliasing_output = ", donations[i], " : i32}");
   }
   return str("module @torch_tpu {\nfunc.func @main(", join(parameters), ") -> (",
-             block.result_types(), ") {\n", block.body("func.return"), "}\n", functions, "}\n");
+             block.result_types(), ") {\n", block.body("func.return"), "}\n",
+             called_functions(graph, form), "}\n");
 }
 
 }  // namespace tpu::target

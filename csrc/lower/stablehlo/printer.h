@@ -7,8 +7,8 @@
 namespace tpu::target {
 
 // Prints a module in MLIR's generic syntax, which changes least between StableHLO's versions.
-// `functions` is the text of those that the graph calls.
+// `form` chooses the text of the foreign functions that the graph calls.
 std::string print_stablehlo(const ir::Graph& graph, const std::vector<int64_t>& donations,
-                            std::string_view functions);
+                            std::string ir::Foreign::* form);
 
 }  // namespace tpu::target

@@ -18,7 +18,7 @@ bool kernel_suits(const Node& node) {
   // The gradient of the weights has a tap for each pixel, which XLA does better.
   constexpr int64_t kMostTaps = 256;
   const Value &x = node.operands[0], &weights = node.operands[1];
-  return node.dtype == DType::F32 && x.rank() <= 4 && node.attributes[2] == 1 &&
+  return node.dtype == DType::F32 && x.rank() <= 4 && node.as<attr::Convolve>().batch_groups == 1 &&
          weights.numel() / weights.size(0) / weights.size(1) <= kMostTaps &&
          index_dtype(x.numel()) == DType::S32;
 }
@@ -29,8 +29,9 @@ Value per_channel(const Value& x, const Dims& shape) {
   if (x->op != Op::Broadcast) return {};
   const Value& source = x->operands[0];
   if (source.rank() == 0) return per_channel(source, shape);
-  return x->attributes.contains(1) && source.numel() == shape[1] ? reshape(source, {shape[1]})
-                                                                 : Value();
+  return x->as<attr::Broadcast>().axes.contains(1) && source.numel() == shape[1]
+             ? reshape(source, {shape[1]})
+             : Value();
 }
 
 // max((convolution + before) * scale + after + residual, floor)
@@ -44,7 +45,7 @@ struct Fusion {
   bool absorb(Op op, const Value& other) {
     if (floor) return false;
     if (op == Op::Max && other->op == Op::Constant) {
-      floor = std::bit_cast<float>(static_cast<uint32_t>(other->attributes[0]));
+      floor = std::bit_cast<float>(static_cast<uint32_t>(other->as<attr::Literal>().bits));
       return !std::isnan(*floor);
     }
     if (residual) return false;
@@ -71,8 +72,8 @@ struct Fusion {
     }
     settings.append(
         {std::bit_cast<int32_t>(floor.value_or(-std::numeric_limits<float>::infinity())),
-         convolution->attributes[1]});
-    for (const Slide& s : slides_of(*convolution))
+         convolution->as<attr::Convolve>().channel_groups});
+    for (const Slide& s : convolution->as<attr::Convolve>().slides)
       settings.append({s.stride, s.dilation, s.low, s.input_dilation});
     return call_kernel(CpuKernel::Convolve, DType::F32, convolution->shape, arguments, settings);
   }
@@ -81,15 +82,15 @@ struct Fusion {
 }  // namespace
 
 Value group_by_channels(const Node& node, const Values& operands) {
-  if (node.op != Op::Convolve || node.attributes[2] == 1) return {};
+  if (node.op != Op::Convolve || node.as<attr::Convolve>().batch_groups == 1) return {};
   const Value& x = operands[0];
-  const int64_t groups = node.attributes[2];
+  const int64_t groups = node.as<attr::Convolve>().batch_groups;
   Dims split = x.shape(), merged = x.shape();
   merged[0] = split[0] /= groups;
   merged[1] *= groups;
   split.insert(0, groups);
-  return convolve(reshape(move_axis(reshape(x, split), 0, 1), merged), operands[1], slides_of(node),
-                  static_cast<Precision>(node.attributes[0]), groups);
+  return convolve(reshape(move_axis(reshape(x, split), 0, 1), merged), operands[1],
+                  node.as<attr::Convolve>().slides, node.as<attr::Convolve>().precision, groups);
 }
 
 Graph use_convolution_kernel(const Graph& graph) {

@@ -1,6 +1,6 @@
 #include "platform/cpu/kernel_calls.h"
 
-#include "ir/build/collective.h"
+#include "ir/build/builder.h"
 #include "ir/build/math.h"
 #include "platform/cpu/convolution.h"
 
@@ -14,18 +14,19 @@ bool kernels_read(const Value& x) { return x.dtype() == DType::BF16 || x.dtype()
 Value matrix_product(const Node& node, const Values& operands) {
   // Below this, XLA's inlined loops are as quick as a call.
   constexpr int64_t kLeastWork = 1 << 14;
-  const int64_t depth = operands[0].size(node.attributes[0] != 0 ? -2 : -1);
+  const auto& [transposed_a, transposed_b, precision] = node.as<attr::Matmul>();
+  const int64_t depth = operands[0].size(transposed_a ? -2 : -1);
   if (!kernels_read(operands[0]) || depth == 1 || product(node.shape) * depth < kLeastWork)
     return {};
   return call_kernel(CpuKernel::Matmul, node.dtype, node.shape, operands,
-                     node.attributes.slice(0, 2));
+                     {transposed_a, transposed_b});
 }
 
 Value ragged_product(const Node& node, const Values& operands) {
   if (!kernels_read(operands[0])) return {};
-  return convert(
-      call_kernel(CpuKernel::RaggedMatmul, DType::F32, node.shape, operands, {node.attributes[0]}),
-      node.dtype);
+  return convert(call_kernel(CpuKernel::RaggedMatmul, DType::F32, node.shape, operands,
+                             {node.as<attr::Matmul>().transposed_b}),
+                 node.dtype);
 }
 
 // Reads only the keys that are there, where the expansion would mask all of their padding.
@@ -48,7 +49,8 @@ Value attention(const Node& node, const Values& operands, bool saves_statistics)
   Values arguments;
   Dims settings;
   for (const Value& x : {in.query, in.key, in.value}) {
-    const bool transposed = x->op == Op::Transpose && x->attributes == by_position;
+    const bool transposed =
+        x->op == Op::Transpose && x->as<attr::Transpose>().permutation == by_position;
     arguments.push_back(transposed ? x->operands[0] : x);
     settings.push_back(transposed ? 1 : 0);
   }
@@ -76,14 +78,13 @@ Value sort_keys(Value x) {
 
 // XLA calls a function for each comparison.
 Value sorted(const Node& node, const Values& operands) {
-  const int64_t axis = node.attributes[0], last = node.shape.size() - 1,
-                count = product(node.shape);
+  const auto& [axis, descending, picked] = node.as<attr::Sort>();
+  const int64_t last = node.shape.size() - 1, count = product(node.shape);
   if (count == 0 || index_dtype(count) != DType::S32) return {};
   const Dims rows{count / node.shape[axis], node.shape[axis]};
   const Value keys = sort_keys(reshape(move_axis(operands[0], axis, last), rows));
-  const Value order =
-      call_kernel(CpuKernel::Sort, DType::S32, rows, {node.attributes[1] != 0 ? ~keys : keys});
-  const Value wanted = move_axis(operands[node.attributes[2]], axis, last);
+  const Value order = call_kernel(CpuKernel::Sort, DType::S32, rows, {descending ? ~keys : keys});
+  const Value wanted = move_axis(operands[picked], axis, last);
   const Value result = gather(reshape(wanted, rows), {0, 1}, {iota(rows, 0, DType::S32), order});
   return move_axis(reshape(result, wanted.shape()), last, axis);
 }
@@ -97,7 +98,7 @@ Value narrow_update(const Node& node, const Values& operands) {
 
 // XLA runs independent kernels in any order, so each takes the result of the one before.
 Value carried_collective(const Node& node, const Value& x, const Value& previous) {
-  const Collective collective = Collective::of(node);
+  const auto& collective = node.as<Collective>();
   return call_kernel(CpuKernel::Collective, node.dtype, node.shape, {x, previous ? previous : x},
                      {static_cast<int64_t>(node.dtype), static_cast<int64_t>(collective.kind),
                       static_cast<int64_t>(collective.combiner), collective.group});
@@ -108,7 +109,10 @@ Value carried_collective(const Node& node, const Value& x, const Value& previous
 Value call_kernel(CpuKernel kernel, DType dtype, const Dims& shape, Values operands,
                   Dims settings) {
   settings.insert(0, static_cast<int64_t>(kernel));
-  return make(Op::Kernel, dtype, shape, std::move(operands), std::move(settings));
+  return make(Op::Kernel, dtype, shape, std::move(operands),
+              attr::Kernel{.name = kCpuKernelNames.at(static_cast<size_t>(kernel)),
+                           .settings = {settings.begin(), settings.end()},
+                           .in_place = kernel == CpuKernel::UpdateInPlace});
 }
 
 Graph use_cpu_kernels(const Graph& graph) {
@@ -122,7 +126,7 @@ Graph use_cpu_kernels(const Graph& graph) {
     if (node.op == Op::Sort) return sorted(node, operands);
     if (node.op == Op::RaggedMatmul) return ragged_product(node, operands);
     // Between the devices of one process, XLA's own collectives work.
-    if (node.op == Op::Collective && Collective::of(node).group != 0)
+    if (node.op == Op::Collective && node.as<Collective>().group != 0)
       return latest_collective = carried_collective(node, operands[0], latest_collective);
     return node.op == Op::DynamicUpdate ? narrow_update(node, operands) : Value();
   });

@@ -5,7 +5,7 @@
 
 namespace tpu::target {
 
-// The first attribute of an Op::Kernel node. The others are its settings.
+// A call passes this number, and then the settings of that kernel.
 enum class CpuKernel : uint8_t {
   // The operands of a Matmul. Settings: whether each is transposed.
   Matmul,
@@ -27,7 +27,7 @@ enum class CpuKernel : uint8_t {
   // A value, and the previous collective's result. Settings: dtype, kind, combiner and group.
   Collective,
 };
-inline constexpr std::array<std::string_view, 7> kCpuKernelNames = {
+inline constexpr std::array kCpuKernelNames = {
     "torch_tpu_matmul", "torch_tpu_ragged_matmul",   "torch_tpu_convolve",  "torch_tpu_attend",
     "torch_tpu_sort",   "torch_tpu_update_in_place", "torch_tpu_collective"};
 

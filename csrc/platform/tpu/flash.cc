@@ -21,7 +21,7 @@ bool kernel_applies(const Attention& in) {
 Value without_repeats(const Value& bias) {
   if (bias->op != Op::Broadcast) return bias;
   Dims shape(4, 1);
-  for (const int64_t axis : bias->attributes) shape[axis] = bias.size(axis);
+  for (const int64_t axis : bias->as<attr::Broadcast>().axes) shape[axis] = bias.size(axis);
   return reshape(bias->operands[0], shape);
 }
 
@@ -54,16 +54,16 @@ Values flash_attention(const Attention& in, bool for_tpu) {
   pass("output", in.output);
   pass("log_sum_exp", in.log_sum_exp);
   pass("output_grad", in.output_grad);
-  const std::optional<int64_t> function = exporter.load()(request);
+  const auto function = exporter.load()(request);
   if (!function) return {};
 
   const DType dtype = in.query.dtype();
   if (in.output_grad) {
-    return call(*function, arguments,
+    return call(function, arguments,
                 {{dtype, in.query.shape()}, {dtype, in.key.shape()}, {dtype, in.value.shape()}});
   }
   const Dims rows = in.query.shape().slice(0, 3);
-  return call(*function, arguments,
+  return call(function, arguments,
               {{dtype, {rows[0], rows[1], rows[2], in.value.size(3)}}, {DType::F32, rows}});
 }
 

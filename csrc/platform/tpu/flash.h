@@ -8,8 +8,9 @@
 
 namespace tpu::target {
 
-// Gives the id of a foreign function for the arguments of flash.py, or nothing without JAX.
-using FlashExporter = std::optional<int64_t> (*)(const std::vector<std::string>& arguments);
+// Gives a foreign function for the arguments of flash.py, or nothing without JAX.
+using FlashExporter =
+    std::shared_ptr<const ir::Foreign> (*)(const std::vector<std::string>& arguments);
 void set_flash_exporter(FlashExporter exporter);
 
 // Interpreted is for tests: the kernel then serves every platform.

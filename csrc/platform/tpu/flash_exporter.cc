@@ -13,7 +13,6 @@
 #include "diagnostics/metrics.h"
 #include "host/disk_cache.h"
 #include "host/settings.h"
-#include "lower/foreign.h"
 #include "runtime/backend.h"
 
 namespace tpu::runtime {
@@ -61,11 +60,11 @@ std::string output_of(std::vector<std::string> command) {
 
 }  // namespace
 
-std::optional<int64_t> export_flash_kernel(const std::vector<std::string>& arguments) {
+std::shared_ptr<const ir::Foreign> export_flash_kernel(const std::vector<std::string>& arguments) {
   const Installation& installed = installation();
-  if (installed.flash_command.empty()) return std::nullopt;
+  if (installed.flash_command.empty()) return nullptr;
   static std::mutex mutex;
-  static auto& exported = *new std::unordered_map<Hash, std::optional<int64_t>>;
+  static auto& exported = *new std::unordered_map<Hash, std::shared_ptr<const ir::Foreign>>;
   const std::scoped_lock lock(mutex);
   const Hash key = flash_fingerprint().add(join(arguments));
   if (const auto found = exported.find(key); found != exported.end()) return found->second;
@@ -75,7 +74,7 @@ std::optional<int64_t> export_flash_kernel(const std::vector<std::string>& argum
   std::optional<std::string> text = disk.read(key);
   if (!text) {
     std::vector<std::string> command = installed.flash_command;
-    command.push_back(target::foreign_symbol(id));
+    command.push_back(ir::Foreign::symbol(id));
     command.insert(command.end(), arguments.begin(), arguments.end());
     try {
       text = output_of(std::move(command));
@@ -84,12 +83,11 @@ std::optional<int64_t> export_flash_kernel(const std::vector<std::string>& argum
              str("JAX could not export the flash attention kernel, so attention "
                  "is plain StableHLO: ",
                  error.what()));
-      return exported[key] = std::nullopt;
+      return exported[key] = nullptr;
     }
     disk.write(key, *text);
   }
-  target::define_foreign(id, {*text, *text});
-  return exported[key] = id;
+  return exported[key] = std::make_shared<ir::Foreign>(ir::Foreign{id, *text, *text});
 }
 
 }  // namespace tpu::runtime

@@ -17,9 +17,9 @@ bool has_long_rows(const Dims& shape) {
 
 // Of a matrix. Where that was joined from rows or columns, they are taken instead.
 Value row_of(const Value& x, int64_t row) {
-  if (x->op == Op::Concat && x->attributes[0] == 0 && x->operands.size() == x.size(0))
+  if (x->op == Op::Concat && x->as<attr::Concat>().axis == 0 && x->operands.size() == x.size(0))
     return reshape(x->operands[row], {x.size(1)});
-  if (x->op != Op::Concat || x->attributes[0] == 0)
+  if (x->op != Op::Concat || x->as<attr::Concat>().axis == 0)
     return reshape(narrow(x, 0, row, 1), {x.size(1)});
   Values parts;
   for (const Value& part : x->operands) parts.push_back(row_of(part, row));
@@ -46,8 +46,9 @@ Value separate_long_rows(const Node& node, const Values& operands) {
   if (operands.empty() || product(node.shape) == 0) return {};
   const Value& x = operands[0];
   if (node.op == Op::Slice && x.rank() == 2 && x->op == Op::Concat && has_long_rows(x.shape())) {
+    const Dims& start = node.as<attr::Offsets>().start;
     return stack(node.shape[0], [&](int64_t i) {
-      return narrow(row_of(x, node.attributes[0] + i), 0, node.attributes[1], node.shape[1]);
+      return narrow(row_of(x, start[0] + i), 0, start[1], node.shape[1]);
     });
   }
   if (node.op != Op::Reshape || (!has_long_rows(x.shape()) && !has_long_rows(node.shape)) ||

@@ -2,8 +2,8 @@
 
 #include "collectives/group.h"
 #include "diagnostics/metrics.h"
+#include "ir/donation.h"
 #include "ir/flops.h"
-#include "lower/foreign.h"
 #include "pjrt/compile_options.h"
 #include "runtime/backend.h"
 #include "runtime/cut.h"
@@ -18,10 +18,10 @@ using ir::Node;
 using ir::Value;
 
 // The other ranks' groups are taken to be this one's, shifted, as they are in a device mesh.
-ir::Dims groups_like(const ir::Numbers& group, int64_t ranks) {
-  ir::Dims replicas;
+ir::Numbers groups_like(const ir::Numbers& group, int64_t ranks) {
+  ir::Numbers replicas;
   for (int64_t shift = 0; shift < ranks; ++shift) {
-    if (replicas.contains(shift)) continue;
+    if (std::ranges::count(replicas, shift) > 0) continue;
     for (const int64_t rank : group) replicas.push_back(rank + shift);
   }
   return replicas;
@@ -29,10 +29,12 @@ ir::Dims groups_like(const ir::Numbers& group, int64_t ranks) {
 
 // For each node, how to compute it from real data, if that is possible and cheap. Models decide
 // what to do next from masks and positions, which must therefore be right.
-std::vector<Value> known_values(const ir::Trace& trace, const std::vector<const Node*>& inputs) {
+std::vector<Value> known_values(const shapes::Trace& trace,
+                                const std::vector<const Node*>& inputs) {
   std::vector<Value> known;
   auto input = inputs.begin();
-  for (const Node* node : trace.nodes()) {
+  for (int32_t at = 0; at < trace.size(); ++at) {
+    const Node* node = &trace[at];
     Value& value = known.emplace_back();
     if (node->op == ir::Op::Data) {
       const Data& given = data_of(*input++);
@@ -43,12 +45,10 @@ std::vector<Value> known_values(const ir::Trace& trace, const std::vector<const 
     }
     if (node->op == ir::Op::Collective || !DryRun::is_small(Value(node).bytes())) continue;
     ir::Values operands;
-    for (const Value& operand : node->operands)
-      operands.push_back(known[ir::Trace::position(operand.node())]);
+    for (const int32_t operand : trace.operands(at)) operands.push_back(known[operand]);
     if (!std::ranges::all_of(operands, &Value::operator bool)) continue;
     const ir::OriginScope origin(node->origin);
-    // Leaves are copied too: tracing them again would spoil the trace of a compiled function.
-    value = ir::make(node->op, node->dtype, node->shape, std::move(operands), node->attributes);
+    value = ir::with_operands(*node, std::move(operands));
   }
   return known;
 }
@@ -105,7 +105,7 @@ void DryRun::note(int device, const Hash& key, const std::function<Program()>& d
   log.runs.push_back({indices_[key], MemoryUse::of(device).snapshot().bytes.current});
 }
 
-std::vector<Value> DryRun::launch(int device, const ir::Trace& trace,
+std::vector<Value> DryRun::launch(int device, const shapes::Trace& trace,
                                   const std::vector<const Node*>& inputs,
                                   const std::vector<bool>& donatable, const pjrt::Options& flags) {
   const Hash key = Hash(trace.structure())
@@ -114,20 +114,19 @@ std::vector<Value> DryRun::launch(int device, const ir::Trace& trace,
                        .add(pjrt::compile_options(flags));
   note(device, key, [&] {
     const auto replicas = [&](int64_t id) { return groups_like(Group::find(id)->ranks(), ranks_); };
-    Program program{.graph = ir::with_replicas(ir::close(trace, nullptr), replicas),
+    Program program{.graph = ir::with_replicas(shapes::close(trace, nullptr), replicas),
                     .flags = flags};
     program.donations = ir::pair_donations(program.graph, donatable);
     for (int64_t rank = 0; !trace.collectives().empty() && rank < ranks_; ++rank)
       program.ranks.push_back(rank);
-    program.flops = ir::count_flops({.results = trace.outputs()}, target::foreign_flops);
+    program.flops = ir::count_flops({.results = trace.outputs()});
     return program;
   });
   const std::vector<Value> known = known_values(trace, inputs);
   std::vector<Value> results;
   results.reserve(trace.outputs().size());
-  for (const Value& output : trace.outputs()) {
-    results.push_back(stand_in(device, output.dtype(), output.shape(),
-                               known[ir::Trace::position(output.node())]));
+  for (const int32_t at : trace.output_positions()) {
+    results.push_back(stand_in(device, trace[at].dtype, trace[at].shape, known[at]));
   }
   return results;
 }
@@ -143,9 +142,12 @@ Value DryRun::evaluate(const Value& value) {
   if (!data.known) {
     ++log.guesses;
   } else if (!is_ready(data.known)) {
-    const ir::Trace trace({data.known.node()}, /*donate=*/false);
-    Invocation real(data.allocation->device(), trace, trace.inputs(), ir::pack_scalars(trace));
-    data.known = real.launch(trace.donatable())[0];
+    const shapes::Trace trace({data.known});
+    const auto inputs = nodes_at(trace, trace.inputs());
+    const std::vector<bool> donatable(inputs.size());
+    Invocation real(data.allocation->device(), trace, inputs, donatable,
+                    shapes::pack_scalars(trace));
+    data.known = real.launch(donatable)[0];
   }
   return data.known;
 }

@@ -6,7 +6,7 @@
 #include <set>
 
 #include "diagnostics/metrics.h"
-#include "ir/build/collective.h"
+#include "ir/build/builder.h"
 #include "runtime/buffer.h"
 #include "shapes/trace.h"
 
@@ -49,7 +49,7 @@ class DryRun {
   static bool is_small(int64_t bytes) { return bytes <= int64_t{16} << 20; }
 
   // As Invocation::launch.
-  std::vector<ir::Value> launch(int device, const ir::Trace& trace,
+  std::vector<ir::Value> launch(int device, const shapes::Trace& trace,
                                 const std::vector<const ir::Node*>& inputs,
                                 const std::vector<bool>& donatable, const pjrt::Options& flags);
   // For a program of one parameter and one result.

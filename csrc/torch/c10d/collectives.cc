@@ -102,7 +102,7 @@ Collectives Collectives::unfused() const {
 Value Collectives::run(Kind kind, Value x, Op combiner) const {
   if (group_.size() == 1) return x;
   const Collective collective{kind, combiner, 0, group_.size()};
-  if (x.numel() == 0) return zeros(collective.build(x).shape(), x.dtype());
+  if (x.numel() == 0) return zeros(exchange(collective, x).shape(), x.dtype());
   if (may_fuse_ && runtime::fusing() && !group_.is_local())
     return runtime::record_collective(device_, group_, collective, x);
   return runtime::run_alone(device_, group_, collective, std::move(x));

@@ -4,7 +4,7 @@
 #include <torch/csrc/distributed/c10d/Types.hpp>
 
 #include "collectives/group.h"
-#include "ir/build/collective.h"
+#include "ir/build/builder.h"
 
 namespace tpu::distributed {
 

@@ -26,11 +26,11 @@ Value swap_channels(V kernel, int64_t groups) {
 Value patches(V x, const Slides& slides) {
   Value windows = x;
   Dims order{0, 1};
-  for (int64_t i = slides.size() - 1; i >= 0; --i) {
+  for (int64_t i = std::ssize(slides) - 1; i >= 0; --i) {
     windows = Taps::of(slides[i], x.size(2 + i)).collect(windows, 2 + i, constant(0, x.dtype()));
   }
   for (const int64_t first : {3, 2}) {
-    for (int64_t i = 0; i < slides.size(); ++i) order.push_back(first + 2 * i);
+    for (int64_t i = 0; i < std::ssize(slides); ++i) order.push_back(first + 2 * i);
   }
   return transpose(windows, order);
 }
@@ -102,7 +102,7 @@ Value convolution(Call& call, const Tensor& input, const Tensor& weight, V bias,
               ") and bias type (", info(bias.dtype()).name, ") should be the same");
   const Convolution map(kernel, stride, padding, dilation, groups);
   Dims shape = x.shape();
-  for (int64_t i = 0; transposed && i < map.slides.size(); ++i) {
+  for (int64_t i = 0; transposed && i < std::ssize(map.slides); ++i) {
     const Slide& s = map.slides[i];
     TORCH_CHECK(nth(output_padding, i) < std::max(s.stride, s.dilation),
                 "output padding must be smaller than either stride or dilation, but got ",

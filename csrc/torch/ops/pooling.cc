@@ -142,9 +142,9 @@ Value max_unpool(Call& call, const Tensor& self, V indices, IntArrayRef sizes) {
 Value divisors(V x, const Slides& slides, bool count_padding, std::optional<int64_t> divisor) {
   if (divisor) return size_like(x, *divisor);
   Value total = constant(1, DType::S32);
-  for (int64_t i = 0; i < slides.size(); ++i) {
+  for (int64_t i = 0; i < std::ssize(slides); ++i) {
     const Slide& s = slides[i];
-    const int64_t length = x.size(i - slides.size()), margin = count_padding ? s.low : 0;
+    const int64_t length = x.size(i - std::ssize(slides)), margin = count_padding ? s.low : 0;
     const Value start =
         positions(s.positions(length)) * size_like(total, s.stride) - size_like(total, s.low);
     const Value inside =

@@ -3,7 +3,6 @@
 #include <torch/csrc/utils/pybind.h>
 
 #include "ir/build/builder.h"
-#include "lower/foreign.h"
 #include "platform/tpu/compiler.h"
 #include "platform/tpu/flash.h"
 #include "runtime/buffer.h"
@@ -35,13 +34,8 @@ Tensors record(const char* name, const Tensors& inputs,
   return outputs;
 }
 
-void define_foreign(int64_t id, const std::string& for_tpu, const std::string& portable,
-                    double flops) {
-  target::define_foreign(id, {for_tpu, portable, flops});
-}
-
-Tensors call_foreign(int64_t id, const Tensors& inputs, const Types& outputs,
-                     const std::vector<int64_t>& donated) {
+Tensors call_foreign(const std::shared_ptr<ir::Foreign>& function, const Tensors& inputs,
+                     const Types& outputs, const std::vector<int64_t>& donated) {
   std::vector<ir::Type> types;
   for (const auto& [type, sizes] : outputs)
     types.push_back({device::to_dtype(type), device::to_dims(sizes)});
@@ -54,7 +48,7 @@ Tensors call_foreign(int64_t id, const Tensors& inputs, const Types& outputs,
                                                "this tensor was donated to a kernel "
                                                "(donate_argnums), so it has no values any more")));
     }
-    return ir::call(id, operands, types);
+    return ir::call(function, operands, types);
   });
 }
 
@@ -93,7 +87,8 @@ int64_t take_verified_temporary_bytes() {
 }  // namespace
 
 void bind_kernels(py::module_& module) {
-  module.def("define_foreign", define_foreign);
+  py::class_<ir::Foreign, std::shared_ptr<ir::Foreign>>(module, "Foreign")
+      .def(py::init<int64_t, std::string, std::string, double>());
   module.def("call_foreign", unlocked(call_foreign));
   module.def("attend", unlocked(attend));
   module.def("set_flash_mode",

@@ -60,7 +60,7 @@ auto describe(int64_t index) {
   std::vector<std::pair<int, int64_t>> collectives;
   for (const ir::Node* node : ir::topological_order(program.graph)) {
     if (node->op != ir::Op::Collective) continue;
-    collectives.emplace_back(static_cast<int>(ir::Collective::of(*node).kind),
+    collectives.emplace_back(static_cast<int>(node->as<ir::Collective>().kind),
                              std::max(ir::Value(node).bytes(), node->operands[0].bytes()));
   }
   return std::pair(figures, collectives);

@@ -119,7 +119,7 @@ def _results(call: _Call) -> list[tuple[torch.dtype, tuple[int, ...]]]:
 
 
 @functools.cache
-def _exported(call: _Call) -> int:
+def _exported(call: _Call) -> _C.Foreign:
     """It is exported for a TPU on every platform, so that what a TPU refuses fails here too."""
     on_tpu = _C.platform() == "tpu"
     for_tpu = export.export(call, call.arguments(), interpreted=False, chip=call.chip)
@@ -130,8 +130,7 @@ def _exported(call: _Call) -> int:
     with export.tracing(call.arguments(), call.chip):
         work = flops.count(jax.make_jaxpr(call)(*call.arguments()).jaxpr)
     for_tpu, portable = (export.named(x, f"foreign_{number}") for x in (for_tpu, portable))
-    _C.define_foreign(number, for_tpu, portable, work)
-    return number
+    return _C.Foreign(number, for_tpu, portable, work)
 
 
 def define(name: str, function: Callable[..., Any], donate_argnums: list[int]) -> Any:
