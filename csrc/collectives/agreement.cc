@@ -2,21 +2,15 @@
 
 #include <set>
 
-#include "diagnostics/metrics.h"
 #include "pjrt/compile_options.h"
-#include "runtime/backend.h"
-#include "runtime/collective.h"
 #include "shapes/close.h"
 
-namespace tpu::runtime {
+namespace tpu::collectives {
 namespace {
 
 using ir::Collective;
 using ir::Node;
 using ir::Numbers;
-
-std::mutex latest_mutex;
-std::weak_ptr<Launch> latest_launch;
 
 // What a rank is about to do: a collective's kind, combiner, dtype and count of elements; or
 // kProgram, the count of its collectives, and the hashes of its outline and of its details.
@@ -32,23 +26,6 @@ std::string describe(const Numbers& intent) {
   return str(kNames.at(intent[0]),
              collective.reduces() ? str(" (", info(collective.combiner).name, ')') : "", " of ",
              intent[3], " elements of ", info(static_cast<ir::DType>(intent[2])).name);
-}
-
-std::vector<Numbers> require_same(Group& group, const Numbers& intent) {
-  wait_for_lockstep_launch();
-  std::vector<Numbers> all = group.share(intent);
-  const int64_t compared = all[0][0] == kProgram ? 3 : 4;
-  for (int64_t rank = 1; rank < group.size(); ++rank) {
-    if (std::equal(all[0].begin(), all[0].begin() + compared, all[rank].begin())) continue;
-    const std::string first = describe(all[0]), other = describe(all[rank]);
-    fail("the ranks disagree: rank ", group.ranks()[0], " is at ", first, ", and rank ",
-         group.ranks()[rank], " at ", first == other ? "a different one" : other,
-         all[0][0] == kProgram || all[rank][0] == kProgram
-             ? ". Under spmd_safe all ranks must run the same ops on the same sizes, and read and "
-               "keep the same tensors"
-             : "");
-  }
-  return all;
 }
 
 // In the order of their first use, which is how ranks with other groups refer to them.
@@ -96,9 +73,27 @@ Numbers partition(Group& world, const Group& group) {
 
 }  // namespace
 
-Selection choose_in_lockstep(const shapes::Trace& trace, std::vector<bool> donatable,
-                             const pjrt::Options& flags) {
-  const std::shared_ptr<Group> world = Group::world();
+std::vector<Numbers> Agreement::require_same(Group& group, const Numbers& intent) {
+  wait_for_hosts();
+  std::vector<Numbers> all = group.share(intent);
+  const int64_t compared = all[0][0] == kProgram ? 3 : 4;
+  for (int64_t rank = 1; rank < group.size(); ++rank) {
+    if (std::equal(all[0].begin(), all[0].begin() + compared, all[rank].begin())) continue;
+    const std::string first = describe(all[0]), other = describe(all[rank]);
+    fail("the ranks disagree: rank ", group.ranks()[0], " is at ", first, ", and rank ",
+         group.ranks()[rank], " at ", first == other ? "a different one" : other,
+         all[0][0] == kProgram || all[rank][0] == kProgram
+             ? ". Under spmd_safe all ranks must run the same ops on the same sizes, and read and "
+               "keep the same tensors"
+             : "");
+  }
+  return all;
+}
+
+programs::Selection Agreement::select(const shapes::Trace& trace, std::vector<bool> donatable,
+                                      const pjrt::Options& flags, bool has_interconnect,
+                                      programs::ProgramCache& cache) {
+  const std::shared_ptr<Group> world = groups_.world();
   const Numbers groups = groups_of(trace);
   Hash shared = outline(trace, groups).add(pjrt::compile_options(flags));
   const Hash details = Hash().add_all(trace.numbers()).add_all(donatable);
@@ -116,20 +111,20 @@ Selection choose_in_lockstep(const shapes::Trace& trace, std::vector<bool> donat
       for (size_t i = 0; i < other.size(); ++i) donatable[i] = donatable[i] && other[i] != 0;
     }
   }
-  Selection choice{.symbol_values =
-                       shapes::match(padding.pattern, trace.numbers()).value_or(Numbers())};
-  padding.capacities.resize(choice.symbol_values.size());
+  programs::Selection selection{
+      .symbol_values = shapes::match(padding.pattern, trace.numbers()).value_or(Numbers())};
+  padding.capacities.resize(selection.symbol_values.size());
 
   std::map<int64_t, Numbers> replicas;
   for (const int64_t id : groups) {
-    const std::shared_ptr<Group> group = Group::find(id);
+    const std::shared_ptr<Group> group = groups_.find(id);
     replicas[id] = partition(*world, *group);
     shared.add_all(replicas[id]);
     // Where the hosts carry collectives, the program names the group.
-    if (!has_interconnect(*world)) shared.add(id);
+    if (!has_interconnect) shared.add(id);
   }
   Numbers devices;
-  for (int rank = 0; has_interconnect(*world) && rank < world->size(); ++rank)
+  for (int rank = 0; has_interconnect && rank < world->size(); ++rank)
     devices.push_back(world->device_id(rank));
 
   const auto graph = [&] {
@@ -137,37 +132,34 @@ Selection choose_in_lockstep(const shapes::Trace& trace, std::vector<bool> donat
                              [&](int64_t id) { return replicas.at(id); });
   };
   const Hash key = shared.add(padding.hash()).add_all(donatable).add_all(devices);
-  choice.program =
-      ProgramCache::get().find_or_compile({key, graph, donatable, flags, world->ranks(), devices},
-                                          str("a program with ", trace.collectives().size(),
-                                              " fused collective(s), whose sizes are exact"));
-  choice.launch_id = world->next_launch_id(devices);
-  metrics().collectives += std::ssize(trace.collectives());
-  return choice;
+  selection.program = cache.find_or_compile({key, graph, donatable, flags, world->ranks(), devices},
+                                            str("a program with ", trace.collectives().size(),
+                                                " fused collective(s), whose sizes are exact"));
+  selection.launch_id = world->next_launch_id(devices);
+  return selection;
 }
 
-void note_lockstep_launch(const LaunchPtr& launch) {
-  if (Backend::get().target().platform == target::Platform::Tpu) return;
-  const std::scoped_lock lock(latest_mutex);
-  latest_launch = launch;
+void Agreement::yield_to(std::function<void()> wait) {
+  const std::scoped_lock lock(mutex_);
+  wait_ = std::move(wait);
 }
 
-void wait_for_lockstep_launch() {
-  std::unique_lock lock(latest_mutex);
-  const LaunchPtr launch = latest_launch.lock();
+void Agreement::wait_for_hosts() {
+  std::unique_lock lock(mutex_);
+  const std::function<void()> wait = wait_;
   lock.unlock();
-  if (launch) launch->settle();
+  if (wait) wait();
 }
 
-std::vector<Numbers> share_counts(Group& group, const Numbers& counts) {
+std::vector<Numbers> Agreement::share_counts(Group& group, const Numbers& counts) {
   require_same(group, {kCounts, 0, 0, 0});
   return group.share(counts);
 }
 
-void require_same_collective(Group& group, const Collective& collective, const ir::Value& x) {
+void Agreement::require_same(Group& group, const Collective& collective, const ir::Value& x) {
   require_same(group,
                {static_cast<int64_t>(collective.kind), static_cast<int64_t>(collective.combiner),
                 static_cast<int64_t>(x.dtype()), x.numel()});
 }
 
-}  // namespace tpu::runtime
+}  // namespace tpu::collectives

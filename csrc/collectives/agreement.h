@@ -1,24 +1,37 @@
-// Checks that the ranks are about to do the same, so that a mismatch is an error and not a hang.
 #pragma once
 
 #include "collectives/group.h"
 #include "programs/selector.h"
-#include "runtime/launch.h"
 
-namespace tpu::runtime {
+namespace tpu::collectives {
 
-// For a trace with collectives, the one program that all ranks of the job then run. Sizes are
-// exact, and offsets that differ between ranks become run-time inputs. Needs the launch lock.
-Selection choose_in_lockstep(const shapes::Trace& trace, std::vector<bool> donatable,
-                             const pjrt::Options& flags);
+// Checks that the ranks are about to do the same, so that a mismatch is an error and not a hang.
+class Agreement {
+ public:
+  explicit Agreement(Groups& groups) : groups_(groups) {}
 
-// On the CPU platform such a program talks through the hosts, which must be left to it.
-void note_lockstep_launch(const LaunchPtr& launch);
-void wait_for_lockstep_launch();
+  // For a trace with collectives, the one program that all ranks of the job then run. Sizes are
+  // exact, and offsets that differ between ranks become run-time inputs. Without an interconnect,
+  // the hosts carry the collectives.
+  programs::Selection select(const shapes::Trace& trace, std::vector<bool> donatable,
+                             const pjrt::Options& flags, bool has_interconnect,
+                             programs::ProgramCache& cache);
 
-// What each member gave, for an all-to-all of uneven parts.
-std::vector<ir::Numbers> share_counts(Group& group, const ir::Numbers& counts);
+  // What each member gave, for an all-to-all of uneven parts.
+  std::vector<ir::Numbers> share_counts(Group& group, const ir::Numbers& counts);
+  void require_same(Group& group, const ir::Collective& collective, const ir::Value& x);
 
-void require_same_collective(Group& group, const ir::Collective& collective, const ir::Value& x);
+  // A program whose collectives the hosts carry needs their connections to itself. `wait` waits
+  // for the latest of those, and is called before the hosts next talk.
+  void yield_to(std::function<void()> wait);
+  void wait_for_hosts();
 
-}  // namespace tpu::runtime
+ private:
+  std::vector<ir::Numbers> require_same(Group& group, const ir::Numbers& intent);
+
+  Groups& groups_;
+  Mutex mutex_;
+  std::function<void()> wait_;
+};
+
+}  // namespace tpu::collectives

@@ -2,37 +2,23 @@
 
 #include "support/error.h"
 
-namespace tpu::runtime {
-namespace {
+namespace tpu::collectives {
 
-constexpr int64_t kWorld = 0;
-
-std::mutex registry_mutex;
-
-std::map<int64_t, std::weak_ptr<Group>>& registry() {
-  static auto& groups = *new std::map<int64_t, std::weak_ptr<Group>>;
-  return groups;
+void Groups::add(const std::shared_ptr<Group>& group, bool is_world) {
+  const std::scoped_lock lock(mutex_);
+  std::erase_if(groups_, [](const auto& entry) { return entry.second.expired(); });
+  groups_[group->id()] = group;
+  if (is_world) groups_[kWorld] = group;
 }
 
-}  // namespace
-
-void Group::add(const std::shared_ptr<Group>& group, bool is_world) {
-  const std::scoped_lock lock(registry_mutex);
-  std::erase_if(registry(), [](const auto& entry) { return entry.second.expired(); });
-  registry()[group->id()] = group;
-  if (is_world) registry()[kWorld] = group;
-}
-
-std::shared_ptr<Group> Group::find(int64_t id) {
-  const std::scoped_lock lock(registry_mutex);
-  std::shared_ptr<Group> group = registry()[id].lock();
+std::shared_ptr<Group> Groups::find(int64_t id) {
+  const std::scoped_lock lock(mutex_);
+  std::shared_ptr<Group> group = groups_[id].lock();
   TPU_REQUIRE(group != nullptr,
               "a fused collective needs its own process group and the default one, "
               "both with the backend tpu_dist, but one of them is not there");
   return group;
 }
-
-std::shared_ptr<Group> Group::world() { return find(kWorld); }
 
 int Group::next_launch_id(const ir::Numbers& devices) {
   const std::scoped_lock lock(mutex_);
@@ -40,4 +26,4 @@ int Group::next_launch_id(const ir::Numbers& devices) {
          1;
 }
 
-}  // namespace tpu::runtime
+}  // namespace tpu::collectives

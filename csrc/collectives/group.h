@@ -1,26 +1,19 @@
-// Ranks that exchange values. csrc/distributed implements the talk between their hosts.
+// Ranks that exchange values. csrc/torch/c10d implements the talk between their hosts.
 #pragma once
 
 #include <map>
-#include <mutex>
 #include <span>
 
 #include "ir/build/builder.h"
-#include "shapes/trace.h"
+#include "support/locks.h"
 
-namespace tpu::runtime {
+namespace tpu::collectives {
 
 class Group {
  public:
   // `ranks` gives each member's rank in the job. `id` is the same on all members, and not 0.
   Group(int64_t id, int rank, ir::Numbers ranks) : id_(id), rank_(rank), ranks_(std::move(ranks)) {}
   virtual ~Group() = default;
-
-  // Programs name their groups by id. The world is the group of all ranks.
-  static void add(const std::shared_ptr<Group>& group, bool is_world);
-  // Both throw if it has been destroyed.
-  static std::shared_ptr<Group> find(int64_t id);
-  static std::shared_ptr<Group> world();
 
   int64_t id() const { return id_; }
   int rank() const { return rank_; }
@@ -44,8 +37,23 @@ class Group {
   int64_t id_;
   int rank_;
   ir::Numbers ranks_;
-  std::mutex mutex_;
+  Mutex mutex_;
   std::map<ir::Numbers, uint64_t> launches_;
 };
 
-}  // namespace tpu::runtime
+// The groups of processes, which programs name by id. The world is the group of all ranks.
+class Groups {
+ public:
+  void add(const std::shared_ptr<Group>& group, bool is_world);
+  // Both throw if it has been destroyed.
+  std::shared_ptr<Group> find(int64_t id);
+  std::shared_ptr<Group> world() { return find(kWorld); }
+
+ private:
+  static constexpr int64_t kWorld = 0;
+
+  Mutex mutex_;
+  std::map<int64_t, std::weak_ptr<Group>> groups_;
+};
+
+}  // namespace tpu::collectives

@@ -2,10 +2,8 @@
 
 #include <atomic>
 #include <cstdint>
-#include <mutex>
-#include <string>
 
-namespace tpu::runtime {
+namespace tpu::diagnostics {
 
 #define TPU_FOR_EACH_COUNTER(X) \
   X(compilations)               \
@@ -25,43 +23,5 @@ struct Metrics {
 #undef TPU_COUNTER
   std::atomic<double> compile_seconds{0};
 };
-Metrics& metrics();
 
-// The memory of one device: its buffers, and in the peak the scratch space of its programs.
-class MemoryUse {
- public:
-  struct Amount {
-    int64_t current = 0, peak = 0, allocated = 0, freed = 0;
-  };
-  struct Snapshot {
-    Amount bytes, buffers;
-  };
-
-  static MemoryUse& of(int device);
-
-  void allocate(int64_t bytes);
-  void free(int64_t bytes);
-  void borrow(int64_t bytes);
-  void reset_peak();
-  void reset_totals();
-  // Takes the peaks and totals back to what they were.
-  void forget_since(const Snapshot& earlier);
-  Snapshot snapshot();
-
- private:
-  std::mutex mutex_;
-  Snapshot use_;
-};
-
-// Something to tell the user. Reports queue up, because the listener takes Python's lock and
-// so must not run under any of ours.
-struct Report {
-  enum class Kind : uint8_t { Warning, Compilation };
-  Kind kind;
-  std::string text;
-};
-void report(Report::Kind kind, std::string text);
-void deliver_reports();
-void set_report_listener(void (*listener)(const Report&));
-
-}  // namespace tpu::runtime
+}  // namespace tpu::diagnostics

@@ -8,7 +8,7 @@
 
 #include "support/text.h"
 
-namespace tpu::runtime {
+namespace tpu::diagnostics {
 namespace {
 
 // A line that wraps cannot be erased.
@@ -39,4 +39,4 @@ Progress::Progress(std::string activity) {
   if (isatty(STDERR_FILENO) != 0) reporter_ = std::jthread(show_until, std::move(activity));
 }
 
-}  // namespace tpu::runtime
+}  // namespace tpu::diagnostics

@@ -3,7 +3,7 @@
 #include <string>
 #include <thread>
 
-namespace tpu::runtime {
+namespace tpu::diagnostics {
 
 // If it lives for long and standard error is a terminal, says there what is taking the time.
 class Progress {
@@ -14,4 +14,4 @@ class Progress {
   std::jthread reporter_;
 };
 
-}  // namespace tpu::runtime
+}  // namespace tpu::diagnostics

@@ -6,37 +6,14 @@
 #include <fstream>
 #include <map>
 
-#include "diagnostics/metrics.h"
 #include "host/settings.h"
-#include "pjrt/profiler.h"
-#include "runtime/backend.h"
 #include "support/error.h"
 
-namespace tpu::runtime::timeline {
-namespace {
-
-std::atomic<bool> on{false};
-
-struct State {
-  std::mutex mutex;
-  std::vector<Span> spans;
-  std::unique_ptr<pjrt::Profiler> profiler;
-};
-
-State& state() {
-  static auto& only = *new State;
-  return only;
-}
-
-void start_plugin_profiler() {
-  if (!settings::profile_directory()) return;
-  state().profiler = pjrt::Profiler::start(Backend::get().client().plugin());
-  TPU_REQUIRE(state().profiler != nullptr, "the ", platform_name(), " plugin has no profiler");
-}
+namespace tpu::diagnostics {
 
 // In the layout where XProf looks.
-void save_plugin_profile() {
-  const std::unique_ptr<pjrt::Profiler> profiler = std::move(state().profiler);
+void Timeline::save_plugin_profile() {
+  const std::unique_ptr<pjrt::Profiler> profiler = std::move(profiler_);
   const auto root = settings::profile_directory();
   if (!profiler || !root) return;
   const auto directory = *root / "plugins" / "profile" / str(now() / 1'000'000);
@@ -46,26 +23,28 @@ void save_plugin_profile() {
               "cannot write ", file.string());
 }
 
-void warn_if_it_fails(void (*step)()) {
+void Timeline::warn_if_it_fails(const std::function<void()>& step) {
   try {
     step();
   } catch (const std::exception& error) {
-    report(Report::Kind::Warning, str("nothing is saved to TORCH_TPU_PROFILE_DIR: ", error.what()));
+    reports_.warn(str("nothing is saved to TORCH_TPU_PROFILE_DIR: ", error.what()));
   }
 }
 
-}  // namespace
-
-void start() {
-  warn_if_it_fails(start_plugin_profiler);
-  on = true;
+void Timeline::start(const std::function<const pjrt::Plugin&()>& plugin) {
+  warn_if_it_fails([&] {
+    if (!settings::profile_directory()) return;
+    profiler_ = pjrt::Profiler::start(plugin());
+    TPU_REQUIRE(profiler_ != nullptr, "the plugin ", plugin().path(), " has no profiler");
+  });
+  on_ = true;
 }
 
-std::vector<Span> stop() {
-  on = false;
-  warn_if_it_fails(save_plugin_profile);
-  const std::scoped_lock lock(state().mutex);
-  std::vector<Span> spans = std::exchange(state().spans, {});
+std::vector<Span> Timeline::stop() {
+  on_ = false;
+  warn_if_it_fails([this] { save_plugin_profile(); });
+  const std::scoped_lock lock(mutex_);
+  std::vector<Span> spans = std::exchange(spans_, {});
   // A device takes its programs in turn, so each really starts when the one before has ended.
   std::ranges::stable_sort(spans, {}, &Span::start);
   std::map<int, int64_t> busy_until;
@@ -77,15 +56,13 @@ std::vector<Span> stop() {
   return spans;
 }
 
-bool is_on() { return on.load(std::memory_order_relaxed); }
-
-int64_t now() {
+int64_t Timeline::now() {
   return std::chrono::nanoseconds(std::chrono::system_clock::now().time_since_epoch()).count();
 }
 
-void add(Span span) {
-  const std::scoped_lock lock(state().mutex);
-  if (is_on()) state().spans.push_back(std::move(span));
+void Timeline::add(Span span) {
+  const std::scoped_lock lock(mutex_);
+  if (is_on()) spans_.push_back(std::move(span));
 }
 
-}  // namespace tpu::runtime::timeline
+}  // namespace tpu::diagnostics

@@ -1,11 +1,14 @@
-// What the runtime spends time on, kept while a profiler is listening.
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <string>
 #include <vector>
 
-namespace tpu::runtime::timeline {
+#include "diagnostics/reports.h"
+#include "pjrt/profiler.h"
+
+namespace tpu::diagnostics {
 
 enum class Track : uint8_t { Recording, Compiles, Executions, Transfers };
 
@@ -17,30 +20,53 @@ struct Span {
   int64_t bytes = 0;
 };
 
-// These also run the plugin's own profiler, if TORCH_TPU_PROFILE_DIR is set.
-void start();
-std::vector<Span> stop();
-
-bool is_on();
-int64_t now();
-void add(Span span);
-
-// Adds a span for its own lifetime.
-class Scope {
+// What the runtime spends time on, kept while a profiler is listening.
+class Timeline {
  public:
-  Scope(Track track, const char* name, int device = 0, int64_t bytes = 0)
-      : track_(track), name_(name), device_(device), bytes_(bytes), start_(is_on() ? now() : 0) {}
-  Scope(const Scope&) = delete;
-  Scope& operator=(const Scope&) = delete;
-  ~Scope() {
-    if (start_ != 0) add({track_, name_, device_, start_, now(), bytes_});
-  }
+  explicit Timeline(Reports& reports) : reports_(reports) {}
+
+  // These also run the own profiler of the `plugin`, if TORCH_TPU_PROFILE_DIR is set.
+  void start(const std::function<const pjrt::Plugin&()>& plugin);
+  std::vector<Span> stop();
+
+  bool is_on() const { return on_.load(std::memory_order_relaxed); }
+  static int64_t now();
+  void add(Span span);
+
+  // Adds a span for its own lifetime.
+  class Scope {
+   public:
+    Scope(Timeline& timeline, Track track, const char* name, int device = 0, int64_t bytes = 0)
+        : timeline_(timeline),
+          track_(track),
+          name_(name),
+          device_(device),
+          bytes_(bytes),
+          start_(timeline.is_on() ? now() : 0) {}
+    Scope(const Scope&) = delete;
+    Scope& operator=(const Scope&) = delete;
+    ~Scope() {
+      if (start_ != 0) timeline_.add({track_, name_, device_, start_, now(), bytes_});
+    }
+
+   private:
+    Timeline& timeline_;
+    Track track_;
+    const char* name_;
+    int device_;
+    int64_t bytes_, start_;
+  };
 
  private:
-  Track track_;
-  const char* name_;
-  int device_;
-  int64_t bytes_, start_;
+  void save_plugin_profile();
+  void warn_if_it_fails(const std::function<void()>& step);
+
+  Reports& reports_;
+  std::atomic<bool> on_{false};
+  // PyTorch runs one profiler at a time, so this needs no lock.
+  std::unique_ptr<pjrt::Profiler> profiler_;
+  Mutex mutex_;
+  std::vector<Span> spans_;
 };
 
-}  // namespace tpu::runtime::timeline
+}  // namespace tpu::diagnostics

@@ -7,9 +7,7 @@
 #include <fstream>
 #include <utility>
 
-#include "diagnostics/metrics.h"
-
-namespace tpu::runtime {
+namespace tpu::host {
 namespace {
 
 namespace fs = std::filesystem;
@@ -47,8 +45,12 @@ bool write_all(int file, std::string_view bytes) {
 
 }  // namespace
 
-DiskCache::DiskCache(std::optional<fs::path> directory, int64_t most_bytes, Hash fingerprint)
-    : directory_(std::move(directory)), most_bytes_(most_bytes), fingerprint_(fingerprint) {
+DiskCache::DiskCache(std::optional<fs::path> directory, int64_t most_bytes, Hash fingerprint,
+                     std::function<void(std::string)> warn)
+    : directory_(std::move(directory)),
+      most_bytes_(most_bytes),
+      fingerprint_(fingerprint),
+      warn_(std::move(warn)) {
   if (!directory_) return;
   if (const auto problem = prepare(*directory_)) {
     warn_once(str(directory_->string(), " ", *problem));
@@ -57,9 +59,9 @@ DiskCache::DiskCache(std::optional<fs::path> directory, int64_t most_bytes, Hash
 }
 
 void DiskCache::warn_once(const std::string& problem) {
-  if (std::exchange(warned_, true)) return;
-  report(Report::Kind::Warning, str("compiled programs are not being saved, because ", problem,
-                                    ". Set TORCH_TPU_CACHE_DIR to another directory, or to off"));
+  if (warned_.exchange(true)) return;
+  warn_(str("compiled programs are not being saved, because ", problem,
+            ". Set TORCH_TPU_CACHE_DIR to another directory, or to off"));
 }
 
 std::string DiskCache::name_of(const Hash& key) const {
@@ -147,4 +149,4 @@ std::vector<int64_t> EntryReader::list() {
   return numbers;
 }
 
-}  // namespace tpu::runtime
+}  // namespace tpu::host

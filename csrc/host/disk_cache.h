@@ -1,6 +1,8 @@
 #pragma once
 
+#include <atomic>
 #include <filesystem>
+#include <functional>
 #include <optional>
 #include <span>
 #include <vector>
@@ -8,14 +10,15 @@
 #include "support/error.h"
 #include "support/hash.h"
 
-namespace tpu::runtime {
+namespace tpu::host {
 
-// Checksummed files in a directory that several processes may share. Nothing here throws: the
-// worst outcome of any fault is a miss.
+// Checksummed files in a directory that several threads and processes may share. Nothing here
+// throws: the worst outcome of any fault is a miss.
 class DiskCache {
  public:
   // `fingerprint` is mixed into every key. Without a directory, nothing is kept.
-  DiskCache(std::optional<std::filesystem::path> directory, int64_t most_bytes, Hash fingerprint);
+  DiskCache(std::optional<std::filesystem::path> directory, int64_t most_bytes, Hash fingerprint,
+            std::function<void(std::string)> warn);
 
   bool enabled() const { return directory_.has_value(); }
   std::optional<std::string> read(const Hash& key) const;
@@ -30,8 +33,9 @@ class DiskCache {
   int64_t most_bytes_;
   Hash fingerprint_;
   // What may still be written before the directory has to be measured again.
-  int64_t room_ = 0;
-  bool warned_ = false;
+  std::atomic<int64_t> room_{0};
+  std::function<void(std::string)> warn_;
+  std::atomic<bool> warned_{false};
 };
 
 // Entries are lists of 64-bit numbers, each preceded by its length, and then any bytes.
@@ -55,4 +59,4 @@ class EntryReader {
   std::string_view bytes_;
 };
 
-}  // namespace tpu::runtime
+}  // namespace tpu::host

@@ -5,7 +5,7 @@
 #include <mutex>
 #include <thread>
 
-namespace tpu::runtime {
+namespace tpu::host {
 namespace {
 
 std::atomic<void (*)()> signal_handler{nullptr};
@@ -67,6 +67,7 @@ void handle_signals() {
 
 void await(const std::function<bool(std::chrono::milliseconds)>& is_done) {
   using namespace std::chrono_literals;
+  assert_unlocked("a wait");
   if (is_done(2ms)) return;
   const SignalCounter signals;
   while (!is_done(100ms)) {
@@ -79,7 +80,7 @@ void await(const std::function<bool(std::chrono::milliseconds)>& is_done) {
 void await(const pjrt::Event& event) {
   if (!Interruptibility::current() || event.ready()) return;
   const auto done = std::make_shared<std::promise<void>>();
-  const std::future<void> future = done->get_future();
+  const std::shared_future<void> future = done->get_future();
   event.on_ready([done] { done->set_value(); });
   await(future);
 }
@@ -95,4 +96,4 @@ bool has_detached_work() { return detached > 0; }
 
 bool was_ever_interrupted() { return interrupted; }
 
-}  // namespace tpu::runtime
+}  // namespace tpu::host

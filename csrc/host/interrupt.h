@@ -8,7 +8,7 @@
 
 #include "pjrt/client.h"
 
-namespace tpu::runtime {
+namespace tpu::host {
 
 // Not a std::exception, since it is no failure and must pass the code that handles those.
 struct Interrupted {};
@@ -54,7 +54,7 @@ void interruptibly(const Body& body) {
 void await(const std::function<bool(std::chrono::milliseconds)>& is_done);
 void await(const pjrt::Event& event);
 template <class Result>
-void await(const std::future<Result>& result) {
+void await(const std::shared_future<Result>& result) {
   await([&](auto time) { return result.wait_for(time) == std::future_status::ready; });
 }
 
@@ -63,4 +63,4 @@ void detach(std::function<void()> work);
 bool has_detached_work();
 bool was_ever_interrupted();
 
-}  // namespace tpu::runtime
+}  // namespace tpu::host

@@ -7,7 +7,7 @@
 
 #include "support/error.h"
 
-namespace tpu::runtime {
+namespace tpu::host {
 std::string cpu_description() {
   std::ifstream info("/proc/cpuinfo");
   std::string description;
@@ -61,4 +61,4 @@ void release_free_heap() {
 #endif
 }
 
-}  // namespace tpu::runtime
+}  // namespace tpu::host

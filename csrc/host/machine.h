@@ -5,7 +5,7 @@
 
 #include "support/hash.h"
 
-namespace tpu::runtime {
+namespace tpu::host {
 
 // The model and features of the CPU. Code compiled for another may not run on this one.
 std::string cpu_description();
@@ -24,4 +24,4 @@ HostMemory host_memory();
 // Gives the system the pages of freed memory, which malloc would keep.
 void release_free_heap();
 
-}  // namespace tpu::runtime
+}  // namespace tpu::host

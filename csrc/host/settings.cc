@@ -9,7 +9,7 @@
 
 #include "support/error.h"
 
-namespace tpu::runtime::settings {
+namespace tpu::settings {
 
 std::optional<std::string> text(const char* name) {
   const char* raw = std::getenv(name);
@@ -159,4 +159,4 @@ std::vector<std::string> names() {
           "TORCH_TPU_PROFILE_DIR",     "TORCH_TPU_TOPOLOGY"};
 }
 
-}  // namespace tpu::runtime::settings
+}  // namespace tpu::settings

@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-namespace tpu::runtime {
+namespace tpu {
 
 enum class EagerMode : uint8_t { DeferAndFuse, DeferNever, DeferNeverAndLaunchBlocking };
 
@@ -35,4 +35,4 @@ void validate();
 std::vector<std::string> names();
 
 }  // namespace settings
-}  // namespace tpu::runtime
+}  // namespace tpu

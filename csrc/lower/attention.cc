@@ -4,7 +4,7 @@
 
 #include "ir/build/math.h"
 
-namespace tpu::target {
+namespace tpu::lower {
 namespace {
 
 using namespace ir;
@@ -282,4 +282,4 @@ Graph rewrite_attention(const Graph& graph,
   });
 }
 
-}  // namespace tpu::target
+}  // namespace tpu::lower

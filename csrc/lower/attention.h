@@ -4,7 +4,7 @@
 #include "ir/build/builder.h"
 #include "ir/graph.h"
 
-namespace tpu::target {
+namespace tpu::lower {
 
 // Holds all the scores at once.
 ir::Value dense_attention(const ir::Node& node, const ir::Values& operands);
@@ -17,4 +17,4 @@ ir::Values tiled_attention(const ir::Attention& attention);
 ir::Graph rewrite_attention(const ir::Graph& graph,
                             const std::function<ir::Values(const ir::Attention&)>& compute);
 
-}  // namespace tpu::target
+}  // namespace tpu::lower

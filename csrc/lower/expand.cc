@@ -6,12 +6,32 @@
 #include "ir/build/builder.h"
 #include "ir/build/math.h"
 
-namespace tpu::target {
+namespace tpu::lower {
 
 using namespace ir;
 
+namespace {
+
+Value scan_by_halving(Op combiner, const Value& x, int64_t axis) {
+  const int64_t size = x.size(axis);
+  if (size <= 1) return x;
+  const Value nothing = identity_of(combiner, x.dtype());
+  const Value whole = extend(x, axis, 0, size % 2, nothing);
+  Dims shape = whole.shape();
+  shape[axis] /= 2;
+  shape.insert(axis + 1, 2);
+  const Value pairs = reshape(whole, shape), first = narrow(pairs, axis + 1, 0, 1);
+  const Value sums = combine(combiner, first, narrow(pairs, axis + 1, 1, 1));
+  const Value totals = unsqueeze(
+      scan_by_halving(combiner, reshape(sums, remove_axes(shape, {axis + 1})), axis), axis + 1);
+  const Value between = combine(combiner, extend(totals, axis, 1, -1, nothing), first);
+  return narrow(reshape(concat({between, totals}, axis + 1), whole.shape()), axis, 0, size);
+}
+
+}  // namespace
+
 // Salmon, Moraes, Dror and Shaw, "Parallel random numbers: as easy as 1, 2, 3" (2011).
-Value expand_threefry(const Values& operands) {
+Value expand_threefry(const Node& /*node*/, const Values& operands) {
   constexpr std::array kRotations = {13, 15, 26, 6, 17, 29, 16, 24};
   constexpr uint32_t kParity = 0x1bd11bda;
   const std::array key = {operands[0], operands[1], operands[0] ^ operands[1] ^ kParity};
@@ -97,23 +117,13 @@ Value expand_top_k(const Node& node, const Values& operands) {
                    axis);
 }
 
-Value expand_scan(Op combiner, const Value& x, int64_t axis) {
-  const int64_t size = x.size(axis);
-  if (size <= 1) return x;
-  const Value nothing = identity_of(combiner, x.dtype());
-  const Value whole = extend(x, axis, 0, size % 2, nothing);
-  Dims shape = whole.shape();
-  shape[axis] /= 2;
-  shape.insert(axis + 1, 2);
-  const Value pairs = reshape(whole, shape), first = narrow(pairs, axis + 1, 0, 1);
-  const Value sums = combine(combiner, first, narrow(pairs, axis + 1, 1, 1));
-  const Value totals = unsqueeze(
-      expand_scan(combiner, reshape(sums, remove_axes(shape, {axis + 1})), axis), axis + 1);
-  const Value between = combine(combiner, extend(totals, axis, 1, -1, nothing), first);
-  return narrow(reshape(concat({between, totals}, axis + 1), whole.shape()), axis, 0, size);
+Value expand_log_scan(const Node& node, const Values& operands) {
+  const auto& [combiner, axis] = node.as<attr::Scan>();
+  return combiner == Op::LogAddExp ? scan_by_halving(combiner, operands[0], axis) : Value();
 }
 
-Value expand_matmul(const Node& node, const Values& operands) {
+Value expand_long_matmul(const Node& node, const Values& operands) {
+  if (!is(node.dtype, kInteger) || width(node.dtype) != 8) return {};
   const auto& product = node.as<attr::Matmul>();
   const Value a = product.transposed_a ? swap_last_axes(operands[0]) : operands[0];
   const Value b = product.transposed_b ? swap_last_axes(operands[1]) : operands[1];
@@ -182,4 +192,4 @@ Value expand_reduction_across_ranks(const Node& node, const Values& operands) {
   return reshape(result, node.shape);
 }
 
-}  // namespace tpu::target
+}  // namespace tpu::lower

@@ -9,6 +9,8 @@
 #include <variant>
 #include <vector>
 
+#include "support/locks.h"
+
 namespace tpu::pjrt {
 
 using Option =
@@ -30,6 +32,7 @@ class Plugin {
   Args call(const char* name, PJRT_Error* (*PJRT_Api::*function)(Args*), size_t offset,
             size_t args_size, Args args) const {
     if (offset >= api_->struct_size || api_->*function == nullptr) missing(name);
+    assert_unlocked(name);
     args.struct_size = args_size;
     check(name, (api_->*function)(&args));
     return args;

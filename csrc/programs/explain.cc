@@ -2,7 +2,7 @@
 
 #include "support/text.h"
 
-namespace tpu::runtime {
+namespace tpu::programs {
 namespace {
 
 constexpr size_t kMostOutlines = 32;
@@ -59,12 +59,20 @@ std::string Explainer::describe(const Step& step) {
 }
 
 void Explainer::remember(const shapes::Trace& trace) {
-  outlines_.push_front(outline(trace));
+  Outline latest = outline(trace);
+  const std::scoped_lock lock(mutex_);
+  outlines_.push_front(std::move(latest));
   if (outlines_.size() > kMostOutlines) outlines_.pop_back();
 }
 
-std::string Explainer::explain(const shapes::Trace& trace) const {
+void Explainer::clear() {
+  const std::scoped_lock lock(mutex_);
+  outlines_.clear();
+}
+
+std::string Explainer::explain(const shapes::Trace& trace) {
   const std::vector<Step> steps = outline(trace).steps;
+  const std::scoped_lock lock(mutex_);
   const Outline* nearest = nullptr;
   int64_t shared = 0;
   for (const Outline& other : outlines_) {
@@ -91,4 +99,4 @@ std::string Explainer::explain(const shapes::Trace& trace) const {
                            : str(", where the nearest program has ", before));
 }
 
-}  // namespace tpu::runtime
+}  // namespace tpu::programs

@@ -4,14 +4,16 @@
 #include <string>
 
 #include "shapes/trace.h"
+#include "support/locks.h"
 
-namespace tpu::runtime {
+namespace tpu::programs {
 
 // Remembers the latest programs, to say how a new one differs from the nearest of them.
 class Explainer {
  public:
   void remember(const shapes::Trace& trace);
-  std::string explain(const shapes::Trace& trace) const;
+  std::string explain(const shapes::Trace& trace);
+  void clear();
 
  private:
   struct Step {
@@ -30,7 +32,8 @@ class Explainer {
   static Outline outline(const shapes::Trace& trace);
   static std::string describe(const Step& step);
 
+  Mutex mutex_;
   std::deque<Outline> outlines_;
 };
 
-}  // namespace tpu::runtime
+}  // namespace tpu::programs

@@ -5,7 +5,7 @@
 #include "shapes/close.h"
 #include "shapes/pad.h"
 
-namespace tpu::runtime {
+namespace tpu::programs {
 namespace {
 
 constexpr size_t kMostHistories = 512;
@@ -22,8 +22,9 @@ std::string describe(const shapes::Padding& padding, const ir::Numbers& values) 
 class Search {
  public:
   Search(const shapes::Trace& trace, const std::vector<bool>& donatable, const pjrt::Options& flags,
-         ShapeHistory& history, Explainer& explainer, PaddingMode mode)
-      : trace_(trace),
+         ProgramCache& cache, ShapeHistory& history, Explainer& explainer, PaddingMode mode)
+      : cache_(cache),
+        trace_(trace),
         flags_(flags),
         history_(history),
         explainer_(explainer),
@@ -38,20 +39,20 @@ class Search {
     if (ProgramPtr program = cache_.from_memory(key)) return {std::move(program)};
     const bool may_pad = mode_ != PaddingMode::Off && !history_.earns_exact_program(key);
     if (may_pad) {
-      if (Selection choice = find_padded(/*on_disk=*/false); choice.program) return choice;
+      if (Selection selection = find_padded(/*on_disk=*/false); selection.program) return selection;
     }
 
     history_.widen_pattern(trace_.numbers());
-    Selection choice{cache_.from_disk(recipe(key, nullptr))};
-    if (!choice.program && may_pad) {
-      history_.load(trace_, cache_.disk());
-      choice = find_padded(/*on_disk=*/true);
-      if (!choice.program) choice = compile_padded();
+    Selection selection{cache_.from_disk(recipe(key, nullptr))};
+    if (!selection.program && may_pad) {
+      if (const auto entry = cache_.disk().read(history_key())) history_.adopt(*entry, trace_);
+      selection = find_padded(/*on_disk=*/true);
+      if (!selection.program) selection = compile_padded();
     }
-    if (!choice.program)
-      choice = {cache_.compile(recipe(key, nullptr), explainer_.explain(trace_))};
+    if (!selection.program)
+      selection = {cache_.compile(recipe(key, nullptr), explainer_.explain(trace_))};
     explainer_.remember(trace_);
-    return choice;
+    return selection;
   }
 
  private:
@@ -64,12 +65,15 @@ class Search {
             donatable_, flags_};
   }
 
+  Hash history_key() const { return Hash(trace_.structure()).add("paddings"); }
+
   Hash padded_key(const Hash& padding) const {
     return Hash(structure_).add(padding).add(static_cast<uint64_t>(mode_));
   }
 
   Selection find_padded(bool on_disk) {
-    for (const auto& [padding, hash] : history_.padded()) {
+    for (const auto& each : history_.paddings()) {
+      const auto& [padding, hash] = *each;
       auto values = padding.cover(trace_.numbers());
       if (!values) continue;
       ProgramPtr program = cache_.from_memory(padded_key(hash));
@@ -80,13 +84,13 @@ class Search {
   }
 
   Selection compile_padded() {
-    auto padding = shapes::choose_padding(trace_, history_.pattern(), history_.previous());
+    auto padding = history_.choose_padding(trace_);
     if (!padding) return {};
-    Selection choice{.symbol_values = padding->cover(trace_.numbers()).value_or(ir::Numbers())};
+    Selection selection{.symbol_values = padding->cover(trace_.numbers()).value_or(ir::Numbers())};
     try {
-      choice.program =
+      selection.program =
           cache_.compile(recipe(padded_key(padding->hash()), &*padding),
-                         explainer_.explain(trace_) + describe(*padding, choice.symbol_values));
+                         explainer_.explain(trace_) + describe(*padding, selection.symbol_values));
     } catch (const shapes::CannotPad&) {
       return {};
     } catch (const Error& error) {
@@ -94,39 +98,45 @@ class Search {
       return {};  // It may still fit without the padding.
     }
     history_.add(std::move(*padding));
-    history_.save(trace_, cache_.disk());
-    return choice;
+    cache_.disk().write(history_key(), history_.serialize());
+    return selection;
   }
 
-  ProgramCache& cache_ = ProgramCache::get();
+  ProgramCache& cache_;
   const shapes::Trace& trace_;
   const pjrt::Options& flags_;
   ShapeHistory& history_;
   Explainer& explainer_;
   PaddingMode mode_;
-  const std::vector<bool>& donatable_;
+  std::vector<bool> donatable_;
   Hash structure_;
 };
 
 }  // namespace
 
-ProgramSelector& ProgramSelector::get() {
-  static auto& selector = *new ProgramSelector;
-  return selector;
+ProgramSelector::ProgramSelector(ProgramCache& cache)
+    : cache_(cache),
+      mode_(settings::padding() ? PaddingMode::On : PaddingMode::Off),
+      histories_(kMostHistories) {}
+
+std::shared_ptr<ShapeHistory> ProgramSelector::history_of(const Hash& structure) {
+  std::shared_ptr<ShapeHistory> evicted;
+  const std::scoped_lock lock(mutex_);
+  std::shared_ptr<ShapeHistory>& history = histories_.find_or_add(structure, evicted);
+  return history ? history : history = std::make_shared<ShapeHistory>();
 }
 
-ProgramSelector::ProgramSelector()
-    : histories_(kMostHistories), mode_(settings::padding() ? PaddingMode::On : PaddingMode::Off) {}
-
-Selection ProgramSelector::choose(const shapes::Trace& trace, const std::vector<bool>& donatable,
+Selection ProgramSelector::select(const shapes::Trace& trace, const std::vector<bool>& donatable,
                                   const pjrt::Options& flags) {
-  return Search(trace, donatable, flags, histories_[trace.structure()], explainer_, mode_).run();
+  const std::shared_ptr<ShapeHistory> history = history_of(trace.structure());
+  return Search(trace, donatable, flags, cache_, *history, explainer_, mode_).run();
 }
 
 void ProgramSelector::clear() {
-  histories_.clear();
-  explainer_ = {};
-  ProgramCache::get().clear_memory();
+  explainer_.clear();
+  cache_.clear_memory();
+  const std::scoped_lock lock(mutex_);
+  histories_ = decltype(histories_)(kMostHistories);
 }
 
-}  // namespace tpu::runtime
+}  // namespace tpu::programs

@@ -4,7 +4,7 @@
 #include "programs/explain.h"
 #include "programs/shape_history.h"
 
-namespace tpu::runtime {
+namespace tpu::programs {
 
 struct Selection {
   ProgramPtr program;
@@ -19,24 +19,25 @@ enum class PaddingMode : uint8_t { Off, On, Poisoned };
 
 // Finds the program for a trace: an exact one, else a padded one that covers it, else a new one.
 // A structure is compiled exactly at first, and padded when it returns with other numbers.
-// Used under the launch lock.
 class ProgramSelector {
  public:
-  static ProgramSelector& get();
+  explicit ProgramSelector(ProgramCache& cache);
 
-  // `flags` are for the compiler, besides the target's own.
-  Selection choose(const shapes::Trace& trace, const std::vector<bool>& donatable,
+  // `flags` are for the compiler, besides the platform's own.
+  Selection select(const shapes::Trace& trace, const std::vector<bool>& donatable,
                    const pjrt::Options& flags);
 
   void set_padding_mode(PaddingMode mode) { mode_ = mode; }
   void clear();
 
  private:
-  ProgramSelector();
+  std::shared_ptr<ShapeHistory> history_of(const Hash& structure);
 
-  RecentMap<Hash, ShapeHistory> histories_;
+  ProgramCache& cache_;
   Explainer explainer_;
-  PaddingMode mode_;
+  std::atomic<PaddingMode> mode_;
+  Mutex mutex_;
+  RecentMap<Hash, std::shared_ptr<ShapeHistory>> histories_;
 };
 
-}  // namespace tpu::runtime
+}  // namespace tpu::programs

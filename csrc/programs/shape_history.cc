@@ -1,20 +1,20 @@
 #include "programs/shape_history.h"
 
-namespace tpu::runtime {
+#include "host/disk_cache.h"
+
+namespace tpu::programs {
 namespace {
 
 constexpr size_t kMostVariants = 32;
 
-Hash paddings_key(const shapes::Trace& trace) { return Hash(trace.structure()).add("paddings"); }
-
 }  // namespace
 
-const std::vector<bool>& ShapeHistory::observe(const shapes::Trace& trace,
-                                               const std::vector<bool>& donatable) {
+std::vector<bool> ShapeHistory::observe(const shapes::Trace& trace,
+                                        const std::vector<bool>& donatable) {
+  const std::scoped_lock lock(mutex_);
   previous_.swap(latest_);
   latest_ = trace.numbers();
 
-  // A donation that is missed, or refused at launch, costs one copy of the buffer.
   constexpr int64_t kNegligibleBytes = 256 << 10;
   for (const std::vector<bool>& earlier : donations_) {
     int64_t bytes = 0;
@@ -32,6 +32,7 @@ const std::vector<bool>& ShapeHistory::observe(const shapes::Trace& trace,
 // while and never returns to it.
 bool ShapeHistory::earns_exact_program(const Hash& key) {
   constexpr int kRemembered = 64;
+  const std::scoped_lock lock(mutex_);
   recent_misses_.push_back(key);
   if (recent_misses_.size() > kRemembered) recent_misses_.pop_front();
   const int bar = 8 << std::min(exact_programs_earned_ / 4, 3);
@@ -42,40 +43,49 @@ bool ShapeHistory::earns_exact_program(const Hash& key) {
 }
 
 void ShapeHistory::widen_pattern(const shapes::Pattern& other) {
+  const std::scoped_lock lock(mutex_);
   pattern_ = pattern_ ? shapes::generalise(*pattern_, other) : other;
+}
+
+std::optional<shapes::Padding> ShapeHistory::choose_padding(const shapes::Trace& trace) {
+  const std::scoped_lock lock(mutex_);
+  return shapes::choose_padding(trace, pattern_.value_or(trace.numbers()), previous_);
+}
+
+ShapeHistory::Paddings ShapeHistory::paddings() {
+  const std::scoped_lock lock(mutex_);
+  return paddings_;
 }
 
 void ShapeHistory::add(shapes::Padding padding) {
   const Hash hash = padding.hash();
-  if (std::ranges::count(padded_, hash, &Padded::hash) > 0) return;
-  if (padded_.size() == kMostVariants) padded_.erase(padded_.begin());
-  const auto volume = [](const Padded& each) {
-    return each.padding.volume(each.padding.capacities);
+  const auto added = std::make_shared<const Padded>(Padded{std::move(padding), hash});
+  const auto volume = [](const auto& each) {
+    return each->padding.volume(each->padding.capacities);
   };
-  Padded added{std::move(padding), hash};
-  const auto place = std::ranges::upper_bound(padded_, volume(added), {}, volume);
-  padded_.insert(place, std::move(added));
+  const std::scoped_lock lock(mutex_);
+  if (std::ranges::count(paddings_, hash, &Padded::hash) > 0) return;
+  if (paddings_.size() == kMostVariants) paddings_.erase(paddings_.begin());
+  paddings_.insert(std::ranges::upper_bound(paddings_, volume(added), {}, volume), added);
 }
 
-void ShapeHistory::load(const shapes::Trace& trace, const DiskCache& disk) {
-  const auto entry = disk.read(paddings_key(trace));
-  if (!entry) return;
-  for (EntryReader reader(*entry); !reader.rest().empty();) {
+std::string ShapeHistory::serialize() {
+  host::EntryWriter entry;
+  for (const auto& each : paddings()) {
+    entry.list(each->padding.pattern);
+    entry.list(each->padding.capacities);
+    entry.list(each->padding.largest);
+  }
+  return entry.finish();
+}
+
+void ShapeHistory::adopt(std::string_view serialized, const shapes::Trace& trace) {
+  for (host::EntryReader reader(serialized); !reader.rest().empty();) {
     shapes::Padding padding{reader.list(), reader.list(), reader.list()};
-    // Another process's history is only adopted if the same sizes vary in it.
+    // The other process's pattern says what varies here too only if this trace fits it.
     if (shapes::match(padding.pattern, trace.numbers())) widen_pattern(padding.pattern);
     add(std::move(padding));
   }
 }
 
-void ShapeHistory::save(const shapes::Trace& trace, DiskCache& disk) const {
-  EntryWriter entry;
-  for (const Padded& each : padded_) {
-    entry.list(each.padding.pattern);
-    entry.list(each.padding.capacities);
-    entry.list(each.padding.largest);
-  }
-  disk.write(paddings_key(trace), entry.finish());
-}
-
-}  // namespace tpu::runtime
+}  // namespace tpu::programs

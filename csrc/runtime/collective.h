@@ -10,22 +10,21 @@
 namespace tpu::runtime {
 
 // Whether the plugin connects the devices of `group`. If not, the hosts carry its collectives.
-bool has_interconnect(const Group& group);
+bool has_interconnect(const collectives::Group& group);
 
-// Counts the regions of that promise, which are open for the whole process.
-void enter_fusion();
-void leave_fusion();
 // Whether collectives join the pending graph now. Some platforms cannot run them there.
 bool fusing();
 
 // `x` should be the only reference in hand, so that the cut can donate.
-ir::Value run_alone(int device, Group& group, const ir::Collective& collective, ir::Value x);
-ir::Value record_collective(int device, const Group& group, ir::Collective collective,
+ir::Value run_alone(int device, collectives::Group& group, const ir::Collective& collective,
+                    ir::Value x);
+ir::Value record_collective(int device, const collectives::Group& group, ir::Collective collective,
                             const ir::Value& x);
 
 // Between two ranks that have an interconnect. The receiver passes any value of the same type.
-ir::Value transfer(int device, Group& group, int source, int target, ir::Value x);
+ir::Value transfer(int device, collectives::Group& group, int source, int target, ir::Value x);
 // With TORCH_TPU_VERIFY, compiles what `transfer` would run.
-void verify_transfer(const Group& group, int source, int target, ir::DType dtype, int64_t count);
+void verify_transfer(const collectives::Group& group, int source, int target, ir::DType dtype,
+                     int64_t count);
 
 }  // namespace tpu::runtime

@@ -1,9 +1,9 @@
 #include "runtime/cut_policy.h"
 
+#include <algorithm>
 #include <span>
 
-#include "diagnostics/timeline.h"
-#include "runtime/backend.h"
+#include "support/text.h"
 
 namespace tpu::runtime {
 namespace {
@@ -29,40 +29,44 @@ size_t find_period(std::span<const uint32_t> ops) {
 
 }  // namespace
 
-CutPolicy& CutPolicy::of(int device) {
-  static auto& policies = *new std::array<CutPolicy, kMostDevices>;
-  return policies.at(device);
-}
-
-bool CutPolicy::record_op(uint32_t op) {
+bool CutPolicy::record_op(Recorder recorder, uint32_t op) {
   const std::scoped_lock lock(mutex_);
-  ops_.push_back(op);
-  if (timeline::is_on() && since_ == 0) since_ = timeline::now();
-  if (period_ == 0 && ops_.size() >= next_search_) {
+  const auto found = std::ranges::find(streams_, recorder, &Stream::recorder);
+  Stream& stream = found != streams_.end() ? *found : streams_.emplace_back(Stream{recorder});
+  std::vector<uint32_t>& ops = stream.ops;
+  ops.push_back(op);
+  if (timeline_.is_on() && stream.since == 0) stream.since = diagnostics::Timeline::now();
+  if (stream.period == 0 && ops.size() >= stream.next_search) {
     // The first half may hold whatever came before the loop.
-    period_ = find_period(std::span(ops_).last(ops_.size() / 2));
-    next_search_ = std::max(kSoftOps, 2 * ops_.size());
+    stream.period = find_period(std::span(ops).last(ops.size() / 2));
+    stream.next_search = std::max(kSoftOps, 2 * ops.size());
   }
-  if (period_ > 0) return ops_.size() % period_ == 0;
-  return ops_.size() >= kHardOps || uploaded_bytes_ >= kHardBytes;
+  if (stream.period > 0) return ops.size() % stream.period == 0;
+  return ops.size() >= kHardOps || stream.uploaded_bytes >= kHardBytes;
 }
 
-void CutPolicy::record_upload(int64_t bytes) {
+void CutPolicy::record_upload(Recorder recorder, int64_t bytes) {
   const std::scoped_lock lock(mutex_);
+  const auto stream = std::ranges::find(streams_, recorder, &Stream::recorder);
   // With nothing pending, as while a model loads, an upload lives no longer than its tensor.
-  if (ops_.empty()) return;
-  uploaded_bytes_ += bytes;
-  if (uploaded_bytes_ >= kSoftBytes) next_search_ = 0;
+  if (stream == streams_.end()) return;
+  stream->uploaded_bytes += bytes;
+  if (stream->uploaded_bytes >= kSoftBytes) stream->next_search = 0;
 }
 
-std::pair<size_t, int64_t> CutPolicy::reset() {
-  const std::scoped_lock lock(mutex_);
-  const std::pair recorded(ops_.size(), std::exchange(since_, 0));
-  ops_.clear();
-  uploaded_bytes_ = 0;
-  next_search_ = kSoftOps;
-  period_ = 0;
-  return recorded;
+void CutPolicy::reset(Recorder recorder) {
+  std::vector<diagnostics::Span> spans;
+  std::unique_lock lock(mutex_);
+  std::erase_if(streams_, [&](const Stream& stream) {
+    if (recorder != kEverybody && stream.recorder != recorder) return false;
+    if (stream.since != 0) {
+      spans.push_back({diagnostics::Track::Recording, str("record ", stream.ops.size(), " ops"),
+                       device_, stream.since, diagnostics::Timeline::now()});
+    }
+    return true;
+  });
+  lock.unlock();
+  for (diagnostics::Span& span : spans) timeline_.add(std::move(span));
 }
 
 }  // namespace tpu::runtime

@@ -1,10 +1,11 @@
 #pragma once
 
 #include <cstdint>
-#include <mutex>
 #include <vector>
 
-#include "support/spin_lock.h"
+#include "diagnostics/timeline.h"
+#include "runtime/recorder.h"
+#include "support/locks.h"
 
 namespace tpu::runtime {
 
@@ -14,23 +15,32 @@ namespace tpu::runtime {
 // stream and cuts after a whole number of them, so that a loop yields the same program each time.
 class CutPolicy {
  public:
-  static CutPolicy& of(int device);
+  CutPolicy(int device, diagnostics::Timeline& timeline) : device_(device), timeline_(timeline) {}
 
   // `op` tells one PyTorch op from another. Returns whether to cut now.
-  bool record_op(uint32_t op);
-  void record_upload(int64_t bytes);
-  // Gives how many ops there were, and the time at which the timeline first saw one, or 0.
-  std::pair<size_t, int64_t> reset();
+  bool record_op(Recorder recorder, uint32_t op);
+  void record_upload(Recorder recorder, int64_t bytes);
+  // Begins the stream anew, at a cut.
+  void reset(Recorder recorder);
 
  private:
   static constexpr size_t kSoftOps = 8192;
 
+  struct Stream {
+    Recorder recorder;
+    std::vector<uint32_t> ops;
+    int64_t uploaded_bytes = 0;
+    // When the timeline first saw an op, or 0.
+    int64_t since = 0;
+    size_t next_search = kSoftOps;
+    size_t period = 0;
+  };
+
+  int device_;
+  diagnostics::Timeline& timeline_;
   SpinLock mutex_;
-  std::vector<uint32_t> ops_;
-  int64_t uploaded_bytes_ = 0;
-  int64_t since_ = 0;
-  size_t next_search_ = kSoftOps;
-  size_t period_ = 0;
+  // Of the recorders that have ops pending, which are few.
+  std::vector<Stream> streams_;
 };
 
 }  // namespace tpu::runtime

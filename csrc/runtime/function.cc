@@ -2,13 +2,10 @@
 
 #include <unordered_map>
 
-#include "diagnostics/metrics.h"
 #include "host/interrupt.h"
-#include "runtime/buffer.h"
-#include "runtime/executors/dry_run.h"
-#include "runtime/invocation.h"
+#include "runtime/cut.h"
+#include "runtime/runtime.h"
 #include "shapes/close.h"
-#include "support/error.h"
 
 namespace tpu::runtime {
 namespace {
@@ -31,7 +28,7 @@ class Places {
 }  // namespace
 
 Value Function::placeholder(ir::DType dtype, const ir::Dims& shape) {
-  return make_data(nullptr, dtype, shape, {});
+  return make_data(nullptr, dtype, shape);
 }
 
 Function::Function(int device, std::vector<Value> placeholders,
@@ -39,7 +36,7 @@ Function::Function(int device, std::vector<Value> placeholders,
                    Capture& capture, pjrt::Options flags)
     : device_(device), flags_(std::move(flags)) {
   std::vector<Value> outputs = results;
-  outputs.insert(outputs.end(), capture.assertions.begin(), capture.assertions.end());
+  outputs.insert(outputs.end(), capture.kept.begin(), capture.kept.end());
   const shapes::Trace& trace = trace_.emplace(std::move(outputs));
   for (const Value& result : results) output_of_.push_back(trace.output_index(result.node()));
 
@@ -68,37 +65,46 @@ void Function::call(const std::vector<Slot*>& arguments, const std::vector<Slot*
     if (key.high >= 0) scalars[key.high] = static_cast<uint32_t>(bits >> 32);
   }
   if (trace_->outputs().empty()) return;
-  interruptibly([&] {
-    const std::scoped_lock lock(launch_mutex());
-    std::vector<Value> held;
-    std::vector<const Node*> inputs;
-    held.reserve(argument_of_.size());
-    for (const int64_t argument : argument_of_) {
-      const Node* expected = &(*trace_)[trace_->inputs()[inputs.size()]];
-      const Value& input =
-          held.emplace_back(argument < 0 ? Value(expected) : arguments[argument]->get());
-      TPU_REQUIRE(input && is_ready(input) && input.dtype() == expected->dtype &&
-                      input.shape() == expected->shape,
-                  "another thread wrote to an input of a compiled graph while it was being called");
-      inputs.push_back(input.node());
-    }
-    DryRun* dry_run = DryRun::current();
-    std::optional<Invocation> invocation;
-    if (dry_run == nullptr)
-      invocation.emplace(device_, *trace_, inputs, donatable_, scalars, flags_);
+  host::interruptibly([&] { launch(arguments, results, scalars); });
+  Runtime::get().diagnostics.reports.deliver();
+}
 
-    const PendingSlots slots(device_);
-    std::vector<bool> donatable = donatable_;
-    for (size_t i = 0; i < inputs.size(); ++i) {
-      // One reference is the slot's, and one is `held`.
-      if (donatable[i] && inputs[i]->references > 2) donatable[i] = false;
-    }
-    const std::vector<Value> outputs =
-        invocation ? invocation->launch(donatable)
-                   : dry_run->launch(device_, *trace_, inputs, donatable, flags_);
-    for (size_t i = 0; i < results.size(); ++i) slots.set(*results[i], outputs[output_of_[i]]);
+void Function::launch(const std::vector<Slot*>& arguments, const std::vector<Slot*>& results,
+                      const std::vector<uint32_t>& scalars) const {
+  std::vector<Value> held;
+  std::vector<const Node*> inputs;
+  // The slots of the donatable inputs, and the places of those.
+  std::vector<Slot*> donors;
+  std::vector<size_t> donated;
+  held.reserve(argument_of_.size());
+  inputs.reserve(argument_of_.size());
+  for (const int64_t argument : argument_of_) {
+    const size_t i = inputs.size();
+    const Node* expected = &(*trace_)[trace_->inputs()[i]];
+    const Value& input =
+        held.emplace_back(argument < 0 ? Value(expected) : ready_value(*arguments[argument]));
+    TPU_REQUIRE(input && input.dtype() == expected->dtype && input.shape() == expected->shape,
+                "another thread wrote to an input of a compiled graph while it was being called");
+    inputs.push_back(input.node());
+    if (!donatable_[i]) continue;
+    donors.push_back(arguments[argument]);
+    donated.push_back(i);
+  }
+  Device& device = Runtime::get().device(device_);
+  const Request request{device, *trace_, inputs, donatable_, scalars, flags_};
+  const std::unique_ptr<Prepared> prepared = Executor::current().prepare(request);
+
+  Claim slots(device);
+  std::vector<bool> donatable = donatable_;
+  slots.begin_launch(donors, [&](size_t donor, const Node* node) {
+    // One reference is the slot's, and one is `held`.
+    donatable[donated[donor]] = node == inputs[donated[donor]] && node->references == 2;
   });
-  deliver_reports();
+  const std::vector<Value> outputs = prepared->launch(donatable);
+  std::vector<Value> values;
+  values.reserve(results.size());
+  for (const int64_t output : output_of_) values.push_back(outputs[output]);
+  slots.resolve(results, std::move(values));
 }
 
 }  // namespace tpu::runtime

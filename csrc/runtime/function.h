@@ -29,6 +29,9 @@ class Function {
     std::function<uint64_t()> next;
   };
 
+  void launch(const std::vector<Slot*>& arguments, const std::vector<Slot*>& results,
+              const std::vector<uint32_t>& scalars) const;
+
   int device_;
   pjrt::Options flags_;
   std::optional<shapes::Trace> trace_;

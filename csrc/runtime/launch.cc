@@ -1,7 +1,6 @@
 #include "runtime/launch.h"
 
 #include "host/interrupt.h"
-#include "runtime/backend.h"
 
 namespace tpu::runtime {
 namespace {
@@ -25,7 +24,7 @@ Error describe(const char* origin, ir::Violation violation) {
 
 }  // namespace
 
-Launch::Launch(ProgramPtr program, pjrt::Event done, pjrt::Buffer flags,
+Launch::Launch(programs::ProgramPtr program, pjrt::Event done, pjrt::Buffer flags,
                const std::vector<const ir::Node*>& checks)
     : program_(std::move(program)),
       done_(std::move(done)),
@@ -49,7 +48,7 @@ bool Launch::finished() const {
 }
 
 void Launch::await() const {
-  if (!settled_) runtime::await(done_);
+  if (!settled_) host::await(done_);
 }
 
 void Launch::settle() {
@@ -86,22 +85,24 @@ void Launch::throw_if_unreported() {
   for (size_t check = 0; check < checks_.size(); ++check) throw_if_violated(check);
 }
 
-LaunchQueue& LaunchQueue::of(int device) {
-  static auto& queues = *new std::array<LaunchQueue, kMostDevices>;
-  return queues.at(device);
-}
-
 void LaunchQueue::retire(size_t most_in_flight) {
-  std::unique_lock lock(mutex_);
-  while (!in_flight_.empty() && (in_flight_.size() > most_in_flight || in_flight_[0]->finished())) {
-    const LaunchPtr oldest = in_flight_[0];
+  std::optional<uint64_t> goal;
+  while (true) {
+    LaunchPtr oldest, replaced;
+    std::unique_lock lock(mutex_);
+    if (in_flight_.empty()) return;
+    if (!goal) goal = retired_ + in_flight_.size() - std::min(most_in_flight, in_flight_.size());
+    oldest = in_flight_[0];
+    const bool must_wait = retired_ < *goal;
     lock.unlock();
+    if (!must_wait && !oldest->finished()) return;
     oldest->await();
     oldest->settle();
     lock.lock();
     if (in_flight_.empty() || in_flight_[0] != oldest) continue;  // Another thread retired it.
     in_flight_.pop_front();
-    if (!failed_ || !failed_->has_unreported_error()) failed_ = oldest;
+    ++retired_;
+    if (!failed_ || !failed_->has_unreported_error()) replaced = std::exchange(failed_, oldest);
   }
 }
 
@@ -109,8 +110,8 @@ void LaunchQueue::make_room() { retire(kMostInFlight - 1); }
 
 void LaunchQueue::push(LaunchPtr launch) {
   const std::scoped_lock lock(mutex_);
-  newest_ = launch;
-  in_flight_.push_back(std::move(launch));
+  in_flight_.push_back(launch);
+  std::swap(newest_, launch);
 }
 
 LaunchPtr LaunchQueue::newest() {
@@ -119,7 +120,7 @@ LaunchPtr LaunchQueue::newest() {
 }
 
 void LaunchQueue::drain() {
-  interruptibly([this] { retire(0); });
+  host::interruptibly([this] { retire(0); });
   std::unique_lock lock(mutex_);
   const LaunchPtr failed = std::exchange(failed_, nullptr);
   lock.unlock();
@@ -128,8 +129,9 @@ void LaunchQueue::drain() {
 
 void LaunchQueue::forget_errors() {
   retire(0);
+  LaunchPtr forgotten;
   const std::scoped_lock lock(mutex_);
-  failed_ = nullptr;
+  std::swap(failed_, forgotten);
 }
 
 }  // namespace tpu::runtime

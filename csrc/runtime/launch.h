@@ -5,14 +5,14 @@
 #include <mutex>
 
 #include "ir/build/builder.h"
-#include "programs/cache.h"
+#include "programs/program.h"
 
 namespace tpu::runtime {
 
 class Launch {
  public:
   // `flags`, if any, says which of `checks` were violated.
-  Launch(ProgramPtr program, pjrt::Event done, pjrt::Buffer flags,
+  Launch(programs::ProgramPtr program, pjrt::Event done, pjrt::Buffer flags,
          const std::vector<const ir::Node*>& checks);
   Launch(const Launch&) = delete;
   Launch& operator=(const Launch&) = delete;
@@ -39,7 +39,7 @@ class Launch {
     ir::Violation violation;
   };
 
-  ProgramPtr program_;
+  programs::ProgramPtr program_;
   pjrt::Event done_;
   std::vector<Check> checks_;
   std::vector<std::byte> flags_;
@@ -62,8 +62,6 @@ using PendingChecks = std::vector<PendingCheck>;
 // The launches of one device, oldest first.
 class LaunchQueue {
  public:
-  static LaunchQueue& of(int device);
-
   // Waits while too many launches are in flight, since each holds on to its memory.
   void make_room();
   void push(LaunchPtr launch);
@@ -74,10 +72,12 @@ class LaunchQueue {
   void forget_errors();
 
  private:
+  // Waits until no more than this many of those that are in flight now still are.
   void retire(size_t most_in_flight);
 
-  std::mutex mutex_;
+  Mutex mutex_;
   std::deque<LaunchPtr> in_flight_;
+  uint64_t retired_ = 0;
   LaunchPtr newest_, failed_;
 };
 

@@ -1,37 +1,43 @@
 #include "runtime/slot.h"
 
-#include "runtime/backend.h"
-#include "runtime/executors/capture.h"
-#include "runtime/executors/dry_run.h"
+#include "host/interrupt.h"
+#include "runtime/runtime.h"
 
 namespace tpu::runtime {
 namespace {
 
-struct List {
-  Slot* first = nullptr;
-  Slot* last = nullptr;
-};
+using ir::Node;
+using ir::Value;
 
-// Nothing that waits or takes Python's lock may run under this one.
-SpinLock mutex;
-std::array<List, kMostDevices> pending;
-uint64_t uses = 0;
+Recorder (*identify_recorder)() = [] { return Recorder{1}; };
 
-bool is_pending(const ir::Value& value) { return value && value->op != ir::Op::Data; }
+bool is_pending(const Value& value) { return value && !is_ready(value); }
+
+void note_user(SlotList& claim, Recorder recorder) {
+  if (!claim.users.contains(recorder)) claim.users.push_back(recorder);
+}
 
 }  // namespace
 
+void identify_recorders_with(Recorder (*identify)()) { identify_recorder = identify; }
+Recorder current_recorder() { return identify_recorder(); }
+
 Slot::Slot(int device)
-    : device_(device), captured_(Capture::current() != nullptr), dry_run_(DryRun::number()) {}
+    : device_(Runtime::get().device(device)),
+      is_captured_(!Executor::current().runs_what_is_recorded),
+      dry_run_(Runtime::get().dry_run.number()) {}
 
 Slot::~Slot() {
-  ir::Value old;
-  const std::scoped_lock lock(mutex);
-  old = exchange({});
+  Value old;
+  const std::scoped_lock lock(device_.pending.mutex_);
+  old = exchange({}, kNobody);
 }
 
+int Slot::device() const { return device_.index; }
+
 bool Slot::is_writable() const {
-  return DryRun::current() == nullptr || dry_run_ == DryRun::number();
+  const int32_t current = Runtime::get().dry_run.number();
+  return current == 0 || current == dry_run_;
 }
 
 void Slot::require_writable() const {
@@ -40,93 +46,196 @@ void Slot::require_writable() const {
               "argument, or within one, so that it is copied");
 }
 
-ir::Value Slot::get() const {
-  require_not_forked();
-  const std::scoped_lock lock(mutex);
-  ++uses;
+Value Slot::get() {
+  Runtime::get().require_not_forked();
+  PendingSlots& slots = device_.pending;
+  std::unique_lock lock(slots.mutex_);
+  while (list_ != nullptr && list_->is_launching) {
+    const uint32_t endings = slots.endings_;
+    lock.unlock();
+    slots.endings_.wait(endings);
+    lock.lock();
+  }
+  ++slots.activity_;
   if (failure_) std::rethrow_exception(failure_);
   // Once in a real program, it would spoil whatever was updated from it.
-  TPU_REQUIRE(dry_run_ == 0 || DryRun::current() != nullptr || !DryRun::is_stand_in(value_),
+  TPU_REQUIRE(dry_run_ == 0 || Runtime::get().dry_run.number() != 0 || !is_stand_in(value_),
               "this tensor was made while a run was being planned, so it has no values");
-  if (!listed_ && is_pending(value_)) enlist();
+  if (is_pending(value_) && !is_captured_) {
+    recorder_ = current_recorder();
+    if (list_ == nullptr) move_to(&slots.pending_);
+    if (list_ != &slots.pending_) note_user(*list_, recorder_);
+  }
   return value_;
 }
 
 std::exception_ptr Slot::failure() const {
-  const std::scoped_lock lock(mutex);
+  const std::scoped_lock lock(device_.pending.mutex_);
   return failure_;
 }
 
-void Slot::set(ir::Value value) {
-  const std::scoped_lock lock(mutex);
+void Slot::set(Value value) {
+  const Recorder recorder = current_recorder();
+  const std::scoped_lock lock(device_.pending.mutex_);
   require_writable();
-  value = exchange(std::move(value));
+  value = exchange(std::move(value), recorder);
 }
 
 void Slot::spoil(std::exception_ptr failure) {
   require_writable();
-  ir::Value old;
-  const std::scoped_lock lock(mutex);
-  old = exchange({});
+  Value old;
+  const std::scoped_lock lock(device_.pending.mutex_);
+  old = exchange({}, kNobody);
   failure_ = std::move(failure);
 }
 
-void Slot::replace(const ir::Value& expected, ir::Value value) {
-  const std::scoped_lock lock(mutex);
-  if (value_.node() == expected.node() && is_writable()) value = exchange(std::move(value));
+void Slot::replace(const Value& expected, Value value) {
+  const Recorder recorder = current_recorder();
+  const std::scoped_lock lock(device_.pending.mutex_);
+  if (value_.node() == expected.node() && is_writable())
+    value = exchange(std::move(value), recorder);
 }
 
-void Slot::enlist() const {
-  if (listed_ || captured_) return;
-  List& list = pending[device_];
-  previous_ = std::exchange(list.last, const_cast<Slot*>(this));
+void Slot::move_to(SlotList* list) {
+  if (list_ != nullptr) {
+    (previous_ != nullptr ? previous_->next_ : list_->first) = next_;
+    (next_ != nullptr ? next_->previous_ : list_->last) = previous_;
+  }
+  list_ = list;
+  if (list == nullptr) return;
+  previous_ = std::exchange(list->last, this);
   next_ = nullptr;
-  (previous_ != nullptr ? previous_->next_ : list.first) = list.last;
-  listed_ = true;
+  (previous_ != nullptr ? previous_->next_ : list->first) = this;
 }
 
-void Slot::delist() const {
-  if (!std::exchange(listed_, false)) return;
-  List& list = pending[device_];
-  (previous_ != nullptr ? previous_->next_ : list.first) = next_;
-  (next_ != nullptr ? next_->previous_ : list.last) = previous_;
-}
-
-ir::Value Slot::exchange(ir::Value value) {
-  ++uses;
-  delist();
-  if (is_pending(value)) enlist();
+Value Slot::exchange(Value value, Recorder recorder) {
+  ++device_.pending.activity_;
+  move_to(is_pending(value) && !is_captured_ ? &device_.pending.pending_ : nullptr);
+  recorder_ = recorder;
   failure_ = nullptr;
   return std::exchange(value_, std::move(value));
 }
 
-PendingSlots::PendingSlots(int device) : lock_(mutex), device_(device) {}
-
-Slot* PendingSlots::first() const { return pending[device_].first; }
-
-uint64_t PendingSlots::activity() { return uses; }
-
-std::vector<const ir::Node*> PendingSlots::nodes() const {
-  std::vector<const ir::Node*> result;
-  for (const Slot* slot = first(); slot != nullptr; slot = slot->next_) {
-    result.push_back(slot->value_.node());
-  }
-  return result;
+void PendingSlots::keep(int device, Value value) {
+  std::list<Slot> added;
+  added.emplace_back(device).set(std::move(value));
+  const std::scoped_lock lock(mutex_);
+  kept_.splice(kept_.end(), added);
 }
 
-void PendingSlots::spoil(const ir::Node* node, const std::exception_ptr& failure) {
-  for (Slot *slot = first(), *next = nullptr; slot != nullptr; slot = next) {
+void PendingSlots::drop_kept() {
+  std::list<Slot> dropped;
+  const std::scoped_lock lock(mutex_);
+  for (auto slot = kept_.begin(); slot != kept_.end();)
+    slot->list_ == nullptr ? dropped.splice(dropped.end(), kept_, slot++) : void(++slot);
+}
+
+void PendingSlots::await_claims(Recorder recorder) {
+  const auto is_needed = [&](const SlotList* claim) {
+    return recorder == kEverybody ? !claim->users.empty() : claim->users.contains(recorder);
+  };
+  const auto is_free = [&] {
+    const std::scoped_lock lock(mutex_);
+    return std::ranges::none_of(claims_, is_needed);
+  };
+  // Threads seldom share what is pending, so polling is enough.
+  host::await([&](std::chrono::milliseconds time) {
+    constexpr std::chrono::microseconds kInterval(100);
+    for (auto turns = time / kInterval; turns > 0 && !is_free(); --turns)
+      std::this_thread::sleep_for(kInterval);
+    return is_free();
+  });
+}
+
+void PendingSlots::disown(Recorder recorder) {
+  const std::scoped_lock lock(mutex_);
+  for (Slot* slot = pending_.first; slot != nullptr; slot = slot->next_) {
+    if (slot->recorder_ == recorder) slot->recorder_ = kNobody;
+  }
+}
+
+Claim::Claim(Device& device, Recorder recorder, bool of_dry_run,
+             const std::function<bool(const Node*)>& wanted)
+    : slots_(device.pending) {
+  const std::scoped_lock lock(slots_.mutex_);
+  const int32_t dry_run = Runtime::get().dry_run.number();
+  for (Slot *slot = slots_.pending_.first, *next = nullptr; slot != nullptr; slot = next) {
     next = slot->next_;
-    if (slot->value_.node() != node) continue;
-    slot->exchange({});
+    const bool is_own =
+        recorder == kEverybody || slot->recorder_ == recorder || slot->recorder_ == kNobody;
+    if (!is_own || of_dry_run != (dry_run != 0 && slot->dry_run_ == dry_run)) continue;
+    if (wanted && !wanted(slot->value_.node())) continue;
+    slot->move_to(&list_);
+    note_user(list_, slot->recorder_);
+    values_.push_back(slot->value_);
+  }
+  activity_ = slots_.activity_;
+  slots_.claims_.push_back(&list_);
+}
+
+Claim::~Claim() {
+  {
+    const std::scoped_lock lock(slots_.mutex_);
+    std::erase(slots_.claims_, &list_);
+    // What is left goes back to where it was: before all that was recorded meanwhile.
+    SlotList& pending = slots_.pending_;
+    Slot* const later = list_.first != nullptr ? pending.first : nullptr;
+    Slot* const latest = pending.last;
+    while (Slot* slot = list_.first) slot->move_to(is_pending(slot->value_) ? &pending : nullptr);
+    for (Slot* slot = later; slot != nullptr; slot = slot == latest ? nullptr : pending.first)
+      slot->move_to(&pending);
+    ++slots_.endings_;
+  }
+  slots_.endings_.notify_all();
+}
+
+void Claim::begin_launch(const std::function<void(const std::vector<const Node*>&)>& recheck) {
+  const std::scoped_lock lock(slots_.mutex_);
+  list_.is_launching = true;
+  if (slots_.activity_ == activity_) return;
+  std::vector<const Node*> held;
+  for (const Slot* slot = list_.first; slot != nullptr; slot = slot->next_)
+    held.push_back(slot->value_.node());
+  recheck(held);
+}
+
+void Claim::begin_launch(const std::vector<Slot*>& slots,
+                         const std::function<void(size_t, const Node*)>& inspect) {
+  const std::scoped_lock lock(slots_.mutex_);
+  list_.is_launching = true;
+  for (size_t i = 0; i < slots.size(); ++i) {
+    // Only if another thread has written to it meanwhile is it in a list.
+    const bool is_free = slots[i]->list_ == nullptr;
+    if (is_free) slots[i]->move_to(&list_);
+    inspect(i, is_free ? slots[i]->value_.node() : nullptr);
+  }
+}
+
+void Claim::resolve(const std::function<Value(const Node*)>& result) {
+  std::vector<Value> old;
+  const std::scoped_lock lock(slots_.mutex_);
+  while (Slot* slot = list_.first)
+    old.push_back(slot->exchange(result(slot->value_.node()), kNobody));
+}
+
+void Claim::resolve(const std::vector<Slot*>& slots, std::vector<Value> results) {
+  const std::scoped_lock lock(slots_.mutex_);
+  for (size_t i = 0; i < slots.size(); ++i)
+    results[i] = slots[i]->exchange(std::move(results[i]), kNobody);
+}
+
+void Claim::spoil(const std::exception_ptr& failure) {
+  std::vector<Value> old;
+  const std::scoped_lock lock(slots_.mutex_);
+  while (Slot* slot = list_.first) {
+    old.push_back(slot->exchange({}, kNobody));
     slot->failure_ = failure;
   }
 }
 
-void PendingSlots::set_aside(const ir::Node* node) {
-  for (const Slot* slot = first(); slot != nullptr; slot = slot->next_) {
-    if (slot->value_.node() == node) slot->delist();
-  }
+void Claim::set_aside() {
+  const std::scoped_lock lock(slots_.mutex_);
+  while (Slot* slot = list_.first) slot->move_to(nullptr);
 }
 
 }  // namespace tpu::runtime

@@ -18,20 +18,17 @@ class RecentMap {
     return &found->second->second;
   }
 
-  Item& operator[](const Key& key) {
+  // What has to make room for a new item goes to `evicted`, so that it can outlive a lock.
+  Item& find_or_add(const Key& key, Item& evicted) {
     if (Item* item = find(key)) return *item;
     if (items_.size() == capacity_) {
+      evicted = std::move(items_.back().second);
       index_.erase(items_.back().first);
       items_.pop_back();
     }
     items_.emplace_front(key, Item());
     index_[key] = items_.begin();
     return items_.front().second;
-  }
-
-  void clear() {
-    index_.clear();
-    items_.clear();
   }
 
  private:

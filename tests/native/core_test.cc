@@ -12,14 +12,15 @@
 
 #include "host/disk_cache.h"
 #include "ir/build/math.h"
-#include "runtime/backend.h"
-#include "runtime/buffer.h"
 #include "runtime/cut.h"
+#include "runtime/runtime.h"
 #include "runtime/slot.h"
+#include "runtime/transfer.h"
 
 namespace {
 
 using namespace tpu;
+using namespace tpu::host;
 using namespace tpu::runtime;
 namespace fs = std::filesystem;
 
@@ -29,7 +30,10 @@ constexpr int64_t kRoomy = 1 << 30;
 
 Hash key(int number) { return Hash().add(number); }
 std::string contents(int number) { return std::string(1000 + number * 997, char('a' + number)); }
-DiskCache cache_in(const fs::path& folder, int64_t limit = kRoomy) { return {folder, limit, {}}; }
+void ignore(const std::string& /*warning*/) {}
+DiskCache cache_in(const fs::path& folder, int64_t limit = kRoomy) {
+  return {folder, limit, {}, ignore};
+}
 
 pid_t in_child(const std::function<void()>& body) {
   const pid_t child = fork();
@@ -104,7 +108,7 @@ void the_reader_of_entries_stays_inside_them(const fs::path& /*folder*/) {
 }
 
 void entries_of_another_machine_or_version_are_misses(const fs::path& folder) {
-  DiskCache(folder, kRoomy, key(1)).write(key(0), "theirs");
+  DiskCache(folder, kRoomy, key(1), ignore).write(key(0), "theirs");
   EXPECT(!cache_in(folder).read(key(0)));
   const fs::path theirs = fs::directory_iterator(folder)->path();
   cache_in(folder).write(key(0), "ours");
@@ -159,9 +163,9 @@ void a_read_only_directory_is_still_read(const fs::path& folder) {
   fs::create_directories(folder);
   fs::permissions(folder, fs::perms::all);
   EXPECT(succeeds(in_child([&] {
-    constexpr uid_t kNobody = 65534;
+    constexpr uid_t kNoUser = 65534;
     fs::current_path(folder);
-    EXPECT(geteuid() != 0 || setuid(kNobody) == 0);  // Root may write anywhere.
+    EXPECT(geteuid() != 0 || setuid(kNoUser) == 0);  // Root may write anywhere.
     cache_in("cache").write(key(0), contents(0));
     fs::permissions("cache", fs::perms::owner_read | fs::perms::owner_exec);
     cache_in("cache").write(key(1), contents(1));
@@ -172,7 +176,7 @@ void a_read_only_directory_is_still_read(const fs::path& folder) {
 
 // It starts PJRT, so it comes after those that fork.
 void threads_record_cut_and_read_at_once(const fs::path& /*folder*/) {
-  installation().plugins["cpu"] = CPU_PLUGIN;
+  Runtime::get().platforms.install({.plugins = {{"cpu", CPU_PLUGIN}}});
   const auto filled = [](int64_t size, float value) {
     return upload(0, std::vector(size, value).data(), ir::DType::F32, {size});
   };

@@ -3,7 +3,7 @@
 #include "ir/build/builder.h"
 #include "support/text.h"
 
-namespace tpu::target {
+namespace tpu::lower {
 namespace {
 
 using namespace ir;
@@ -231,4 +231,4 @@ std::string attributes_of(const Node& node) {
   }
 }
 
-}  // namespace tpu::target
+}  // namespace tpu::lower

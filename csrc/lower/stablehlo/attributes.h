@@ -5,7 +5,7 @@
 
 #include "ir/node.h"
 
-namespace tpu::target {
+namespace tpu::lower {
 
 std::string tensor_type(ir::DType dtype, const ir::Dims& shape);
 // Without braces; empty if the op has none.
@@ -14,4 +14,4 @@ std::string attributes_of(const ir::Node& node);
 // Empty if the node has no StableHLO form.
 std::string_view name_of(const ir::Node& node);
 
-}  // namespace tpu::target
+}  // namespace tpu::lower

@@ -10,7 +10,7 @@
 #include "lower/stablehlo/attributes.h"
 #include "support/error.h"
 
-namespace tpu::target {
+namespace tpu::lower {
 namespace {
 
 using namespace ir;
@@ -249,4 +249,4 @@ std::string print_stablehlo(const Graph& graph, const std::vector<int64_t>& dona
              called_functions(graph, form), "}\n");
 }
 
-}  // namespace tpu::target
+}  // namespace tpu::lower

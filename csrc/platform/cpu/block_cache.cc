@@ -15,7 +15,7 @@
 #include <span>
 #include <unordered_map>
 
-namespace tpu::runtime {
+namespace tpu::platform {
 namespace {
 
 constexpr size_t kPage = 4096, kHugePage = 2 << 20, kSmallestBlock = 256 << 10;
@@ -160,4 +160,4 @@ void cache_large_blocks_of(const std::string& plugin) {
 
 void release_cached_blocks() { BlockCache::get().release(); }
 
-}  // namespace tpu::runtime
+}  // namespace tpu::platform

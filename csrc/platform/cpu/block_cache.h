@@ -6,10 +6,10 @@
 
 #include <string>
 
-namespace tpu::runtime {
+namespace tpu::platform {
 
 // `plugin` is the path of a loaded library. Does nothing if its calls cannot be redirected.
 void cache_large_blocks_of(const std::string& plugin);
 void release_cached_blocks();
 
-}  // namespace tpu::runtime
+}  // namespace tpu::platform

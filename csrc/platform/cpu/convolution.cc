@@ -9,7 +9,7 @@
 #include "ir/build/math.h"
 #include "platform/cpu/kernel_calls.h"
 
-namespace tpu::target {
+namespace tpu::platform {
 namespace {
 
 using namespace ir;
@@ -110,4 +110,4 @@ Graph use_convolution_kernel(const Graph& graph) {
   });
 }
 
-}  // namespace tpu::target
+}  // namespace tpu::platform

@@ -2,7 +2,7 @@
 
 #include "ir/graph.h"
 
-namespace tpu::target {
+namespace tpu::platform {
 
 // Hands convolutions to CpuKernel::Convolve, along with what it can do to each value while that is
 // still in a register: a bias, a normalisation by known statistics, a residual and a ReLU.
@@ -13,4 +13,4 @@ ir::Graph use_convolution_kernel(const ir::Graph& graph);
 // channels.
 ir::Value group_by_channels(const ir::Node& node, const ir::Values& operands);
 
-}  // namespace tpu::target
+}  // namespace tpu::platform

@@ -4,7 +4,7 @@
 
 #include "ir/build/math.h"
 
-namespace tpu::target {
+namespace tpu::platform {
 namespace {
 
 using namespace ir;
@@ -84,4 +84,4 @@ Value separate_update(const Node& node, const Values& operands) {
   return barrier(with_operands(node, std::move(stored)));
 }
 
-}  // namespace tpu::target
+}  // namespace tpu::platform

@@ -3,7 +3,7 @@
 
 #include "ir/graph.h"
 
-namespace tpu::target {
+namespace tpu::platform {
 
 // XLA:CPU copies cheap ops into every fusion that uses them. A residual stream is one long cheap
 // sum, so each layer would recompute all before it. This puts barriers where that sets in, and into
@@ -19,4 +19,4 @@ bool has_small_loops(const ir::Graph& graph);
 // if it reads the buffer that is being written, and so gives wrong results. Barriers prevent that.
 ir::Value separate_update(const ir::Node& node, const ir::Values& operands);
 
-}  // namespace tpu::target
+}  // namespace tpu::platform

@@ -2,9 +2,8 @@
 
 #include "ir/build/builder.h"
 #include "ir/build/math.h"
-#include "platform/cpu/convolution.h"
 
-namespace tpu::target {
+namespace tpu::platform {
 namespace {
 
 using namespace ir;
@@ -120,7 +119,7 @@ Graph use_cpu_kernels(const Graph& graph) {
     return node->op == Op::Attention && Attention::result_of(*node) == Attention::Result::LogSumExp;
   });
   Value latest_collective;
-  return rewrite(use_convolution_kernel(graph), [&](const Node& node, const Values& operands) {
+  return rewrite(graph, [&](const Node& node, const Values& operands) {
     if (node.op == Op::Matmul) return matrix_product(node, operands);
     if (node.op == Op::Attention) return attention(node, operands, saves_statistics);
     if (node.op == Op::Sort) return sorted(node, operands);
@@ -132,4 +131,4 @@ Graph use_cpu_kernels(const Graph& graph) {
   });
 }
 
-}  // namespace tpu::target
+}  // namespace tpu::platform

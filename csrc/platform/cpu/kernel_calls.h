@@ -1,9 +1,9 @@
-// Where XLA:CPU's own code is far from the machine's limits, programs call csrc/cpu_kernels.
+// Where XLA:CPU's own code is far from the machine's limits, programs call kernels/.
 #pragma once
 
 #include "ir/graph.h"
 
-namespace tpu::target {
+namespace tpu::platform {
 
 // A call passes this number, and then the settings of that kernel.
 enum class CpuKernel : uint8_t {
@@ -36,4 +36,4 @@ ir::Value call_kernel(CpuKernel kernel, ir::DType dtype, const ir::Dims& shape, 
 
 ir::Graph use_cpu_kernels(const ir::Graph& graph);
 
-}  // namespace tpu::target
+}  // namespace tpu::platform

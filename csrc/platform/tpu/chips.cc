@@ -8,7 +8,7 @@
 
 #include "support/error.h"
 
-namespace tpu::runtime {
+namespace tpu::platform {
 namespace {
 
 namespace fs = std::filesystem;
@@ -90,4 +90,4 @@ void isolate_libtpu() {
   if (host_chips().empty()) setenv("TPU_SKIP_MDS_QUERY", "1", /*replace=*/0);
 }
 
-}  // namespace tpu::runtime
+}  // namespace tpu::platform

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-namespace tpu::runtime {
+namespace tpu::platform {
 
 // A v7 chip shows as two of these, and is two devices.
 struct Chip {
@@ -16,6 +16,7 @@ struct Chip {
 
 // In the order of their addresses, which is how TPU_VISIBLE_CHIPS numbers them.
 std::vector<Chip> find_chips(const std::filesystem::path& pci_devices = "/sys/bus/pci/devices");
+// Looked up once.
 const std::vector<Chip>& host_chips();
 
 // Throws, naming the process, if another holds one of `chips`.
@@ -24,4 +25,4 @@ void require_free(const std::vector<Chip>& chips, const std::filesystem::path& p
 // Keeps libtpu from asking a cloud metadata server about chips that are not there.
 void isolate_libtpu();
 
-}  // namespace tpu::runtime
+}  // namespace tpu::platform

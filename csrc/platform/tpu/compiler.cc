@@ -4,11 +4,9 @@
 #include "host/settings.h"
 #include "pjrt/compile_options.h"
 #include "platform/tpu/chips.h"
-#include "programs/dump.h"
-#include "runtime/backend.h"
 #include "support/error.h"
 
-namespace tpu::runtime {
+namespace tpu::platform {
 namespace {
 
 struct Slice {
@@ -36,10 +34,6 @@ constexpr std::array kSlices = {
     Slice{.name = "tpu7x-8", .topology = "tpu7x:2x2x1", .devices = 8},
 };
 
-constexpr target::Target kTpu{.platform = target::Platform::Tpu};
-
-int64_t most_temporary_bytes = 0;
-
 const Slice& find_slice(const std::string& chip) {
   for (const Slice& slice : kSlices) {
     if (chip == slice.name || chip == slice.topology) return slice;
@@ -48,7 +42,7 @@ const Slice& find_slice(const std::string& chip) {
        join(kSlices | std::views::transform(&Slice::name)));
 }
 
-pjrt::Topology describe(const Slice& slice) {
+pjrt::Topology describe(const Slice& slice, const std::string& libtpu) {
   if (host_chips().empty()) {
     // These stand in for the metadata server, and keep libtpu from locking or logging.
     isolate_libtpu();
@@ -59,25 +53,13 @@ pjrt::Topology describe(const Slice& slice) {
     setenv("TPU_LOG_DIR", "disabled", /*replace=*/0);
   }
   const int64_t side = slice.devices == 1 ? 1 : 2;
-  return {pjrt::Plugin::load(plugin_path("tpu")),
+  return {pjrt::Plugin::load(libtpu),
           slice.topology,
           {{"chip_config_name", std::string(slice.megacore ? "megacore" : "default")},
            {"chips_per_host_bounds", std::vector<int64_t>{side, side, 1}}}};
 }
 
 }  // namespace
-
-const TpuCompiler* TpuCompiler::get() {
-  const auto chip = settings::verify();
-  return chip ? &of(*chip) : nullptr;
-}
-
-const TpuCompiler& TpuCompiler::of(const std::string& chip) {
-  static auto& verifiers = *new std::map<std::string, const TpuCompiler*>;
-  const TpuCompiler*& verifier = verifiers[chip];
-  if (verifier == nullptr) verifier = new TpuCompiler(chip);
-  return *verifier;
-}
 
 std::vector<std::tuple<std::string, std::string, int64_t>> TpuCompiler::slices() {
   std::vector<std::tuple<std::string, std::string, int64_t>> all;
@@ -86,48 +68,44 @@ std::vector<std::tuple<std::string, std::string, int64_t>> TpuCompiler::slices()
   return all;
 }
 
-void TpuCompiler::validate(const std::string& chip) {
-  find_slice(chip);
-  plugin_path("tpu");
-}
+void TpuCompiler::require_known(const std::string& slice) { find_slice(slice); }
 
-int64_t TpuCompiler::take_most_temporary_bytes() { return std::exchange(most_temporary_bytes, 0); }
-
-std::string TpuCompiler::stablehlo(const ir::Graph& graph, const std::vector<int64_t>& donations) {
-  return kTpu.to_stablehlo(graph, donations);
-}
-
-TpuCompiler::TpuCompiler(std::string chip)
-    : chip_(std::move(chip)), topology_(describe(find_slice(chip_))) {}
+TpuCompiler::TpuCompiler(std::string slice, const std::string& libtpu, const Tpu& platform,
+                         diagnostics::Diagnostics& diagnostics)
+    : slice_(std::move(slice)),
+      topology_(describe(find_slice(slice_), libtpu)),
+      platform_(platform),
+      diagnostics_(diagnostics) {}
 
 void TpuCompiler::verify(const ir::Graph& graph, const std::vector<int64_t>& donations,
-                         const std::vector<int64_t>& ranks) const {
-  const int64_t devices = find_slice(chip_).devices;
+                         const std::vector<int64_t>& ranks) {
+  const int64_t devices = find_slice(slice_).devices;
   TPU_REQUIRE(ranks.empty() || std::ranges::max(ranks) < devices, "a collective of the ranks ",
-              ranks, " does not fit the ", devices, " device(s) of ", chip_,
+              ranks, " does not fit the ", devices, " device(s) of ", slice_,
               ". Set TORCH_TPU_VERIFY to a larger slice, such as v6e-8");
   try {
     const int64_t bytes = compile(graph, donations, ranks, {}).temporary_bytes;
-    most_temporary_bytes = std::max(most_temporary_bytes, bytes);
+    most_temporary_bytes_ = std::max(most_temporary_bytes_.load(), bytes);
   } catch (const Error& error) {
-    throw Error(error.kind(), str("the TPU compiler refused a program for ", chip_,
+    throw Error(error.kind(), str("the TPU compiler refused a program for ", slice_,
                                   " (TORCH_TPU_VERIFY): ", error.what()));
   }
-  ++metrics().programs_verified;
+  ++diagnostics_.metrics.programs_verified;
 }
 
 pjrt::Statistics TpuCompiler::compile(const ir::Graph& graph, const std::vector<int64_t>& donations,
                                       const std::vector<int64_t>& ranks,
                                       const pjrt::Options& extra_flags) const {
-  return compile(stablehlo(graph, donations), ranks, extra_flags);
+  return compile(platform_.to_stablehlo(graph, donations), ranks, extra_flags);
 }
 
 pjrt::Statistics TpuCompiler::compile(std::string stablehlo, const std::vector<int64_t>& ranks,
                                       const pjrt::Options& extra_flags) const {
-  pjrt::Options flags = kTpu.compiler_flags();
+  pjrt::Options flags = platform_.compiler_flags({});
   flags.insert(flags.end(), extra_flags.begin(), extra_flags.end());
-  const Dump dump(str(Hash().add(stablehlo).hex(), '.', chip_), stablehlo, flags);
+  diagnostics::Dump dump(str(Hash().add(stablehlo).hex(), '.', slice_), diagnostics_.reports);
+  dump.add_stablehlo(stablehlo, flags);
   return topology_.compile(std::move(stablehlo), pjrt::compile_options(flags, ranks));
 }
 
-}  // namespace tpu::runtime
+}  // namespace tpu::platform

@@ -1,15 +1,17 @@
 #include "platform/tpu/flash.h"
 
+#include "host/disk_cache.h"
+#include "host/machine.h"
+#include "host/settings.h"
+#include "host/subprocess.h"
 #include "ir/build/math.h"
+#include "lower/attention.h"
 #include "support/text.h"
 
-namespace tpu::target {
+namespace tpu::platform {
 namespace {
 
 using namespace ir;
-
-std::atomic<FlashExporter> exporter{nullptr};
-std::atomic<FlashMode> mode{FlashMode::On};
 
 bool kernel_applies(const Attention& in) {
   const auto fits = [](const Value& x) { return x.size(3) % 32 == 0 && x.size(3) <= 256; };
@@ -27,16 +29,66 @@ Value without_repeats(const Value& bias) {
 
 }  // namespace
 
-void set_flash_exporter(FlashExporter new_exporter) { exporter = new_exporter; }
-void set_flash_mode(FlashMode new_mode) { mode = new_mode; }
+Hash FlashKernels::fingerprint() const {
+  Hash hash;
+  for (const std::string& file : exporter_.files) hash.add(host::library_fingerprint(file));
+  return hash;
+}
 
-Values flash_attention(const Attention& in, bool for_tpu) {
-  const bool wanted = mode == FlashMode::Interpreted || (mode == FlashMode::On && for_tpu);
-  if (!wanted || exporter == nullptr || !kernel_applies(in)) return {};
+lower::Pass FlashKernels::long_attention_pass(bool for_tpu) {
+  const auto compute = [this, for_tpu](const Attention& attention) {
+    const Values results = attend(attention, for_tpu);
+    return results.empty() ? lower::tiled_attention(attention) : results;
+  };
+  return {"tile-long-attention",
+          [compute](const Graph& graph) { return lower::rewrite_attention(graph, compute); }};
+}
+
+std::shared_ptr<const Foreign> FlashKernels::find_or_export(
+    const std::vector<std::string>& arguments) {
+  const Hash key = fingerprint().add(join(arguments));
+  {
+    const std::scoped_lock lock(mutex_);
+    if (const auto found = exported_.find(key); found != exported_.end()) return found->second;
+  }
+  const auto function = run_exporter(key, arguments);
+  const std::scoped_lock lock(mutex_);
+  return exported_[key] = function;
+}
+
+// JAX runs in a process of its own, so that a cut never needs Python's lock. What it exports is
+// kept in the disk cache.
+std::shared_ptr<const Foreign> FlashKernels::run_exporter(
+    const Hash& key, const std::vector<std::string>& arguments) {
+  const auto id = static_cast<int64_t>(key.word() >> 1);
+  host::DiskCache disk(settings::cache_directory(), settings::cache_bytes(), {},
+                       [this](std::string text) { reports_.warn(std::move(text)); });
+  std::optional<std::string> text = disk.read(key);
+  if (!text) {
+    std::vector<std::string> command = exporter_.command;
+    command.push_back(Foreign::symbol(id));
+    command.insert(command.end(), arguments.begin(), arguments.end());
+    try {
+      text = host::output_of(std::move(command));
+    } catch (const Error& error) {
+      reports_.warn(
+          str("JAX could not export the flash attention kernel, so attention is plain StableHLO: ",
+              error.what()));
+      return nullptr;
+    }
+    disk.write(key, *text);
+  }
+  return std::make_shared<Foreign>(Foreign{id, *text, *text});
+}
+
+Values FlashKernels::attend(const Attention& in, bool for_tpu) {
+  const Mode mode = mode_;
+  const bool wanted = mode == Mode::Interpreted || (mode == Mode::On && for_tpu);
+  if (!wanted || exporter_.command.empty() || !kernel_applies(in)) return {};
 
   std::vector<std::string> request{str("behind=", in.behind), str("ahead=", in.ahead),
                                    str("exact=", in.precision == Precision::Default ? 0 : 1),
-                                   str("interpreted=", mode == FlashMode::Interpreted ? 1 : 0)};
+                                   str("interpreted=", mode == Mode::Interpreted ? 1 : 0)};
   Values arguments;
   const auto pass = [&](std::string_view name, const Value& x) {
     if (!x) return;
@@ -54,7 +106,7 @@ Values flash_attention(const Attention& in, bool for_tpu) {
   pass("output", in.output);
   pass("log_sum_exp", in.log_sum_exp);
   pass("output_grad", in.output_grad);
-  const auto function = exporter.load()(request);
+  const auto function = find_or_export(request);
   if (!function) return {};
 
   const DType dtype = in.query.dtype();
@@ -67,4 +119,4 @@ Values flash_attention(const Attention& in, bool for_tpu) {
               {{dtype, {rows[0], rows[1], rows[2], in.value.size(3)}}, {DType::F32, rows}});
 }
 
-}  // namespace tpu::target
+}  // namespace tpu::platform

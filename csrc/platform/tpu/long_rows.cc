@@ -2,7 +2,7 @@
 
 #include "ir/build/math.h"
 
-namespace tpu::target {
+namespace tpu::platform {
 namespace {
 
 using namespace ir;
@@ -63,4 +63,4 @@ Value separate_long_rows(const Node& node, const Values& operands) {
       node.shape);
 }
 
-}  // namespace tpu::target
+}  // namespace tpu::platform

@@ -1,25 +1,26 @@
 #pragma once
 
-#include <functional>
-#include <vector>
-
-#include "ir/node.h"
+#include "runtime/executors/executor.h"
 
 namespace tpu::runtime {
 
 // While one lives, its thread builds a graph to be run later, and many times. Nothing that the
 // thread records is pending, and nothing can be read.
-class Capture {
+class Capture final : public Executor {
  public:
   Capture();
-  Capture(const Capture&) = delete;
-  Capture& operator=(const Capture&) = delete;
-  ~Capture();
+  ~Capture() override;
 
-  // Null if this thread is not capturing.
-  static Capture* current();
-  // Throws if it is.
-  static void forbid_read();
+  void require_values() const override;
+  void keep(Device& /*device*/, ir::Value value) override { kept.push_back(std::move(value)); }
+  ir::Values random_key(std::function<uint64_t()> next) override;
+  bool admit_fallback(const std::string& op) override;
+  ir::Value upload(Device& device, const void* source, ir::DType dtype,
+                   const ir::Dims& shape) override;
+  void download(const ir::Value& value, void* destination) override;
+  std::unique_ptr<Prepared> prepare(const Request& request) override;
+  ir::Value exchange(Device& device, collectives::Group& group, const std::vector<int>& members,
+                     const ir::Collective& collective, const ir::Value& x) override;
 
   // The two scalars of a random op's key, and what gives their bits for each run.
   struct Key {
@@ -27,11 +28,12 @@ class Capture {
     std::function<uint64_t()> next;
   };
   std::vector<Key> keys;
-  // Values that must be computed though nothing uses them.
-  std::vector<ir::Value> assertions;
+  std::vector<ir::Value> kept;
 
  private:
-  Capture* previous_;
+  // It uploads the graph's constants.
+  Executor& outer_;
+  Executor* previous_;
 };
 
 }  // namespace tpu::runtime

@@ -1,18 +1,16 @@
-// While a run is being planned, programs are noted instead of launched, and their results have
-// sizes but no buffers. So a model of any size takes no memory.
 #pragma once
 
-#include <map>
 #include <set>
 
-#include "diagnostics/metrics.h"
-#include "ir/build/builder.h"
+#include "diagnostics/memory_use.h"
 #include "runtime/buffer.h"
-#include "shapes/trace.h"
+#include "runtime/executors/runner.h"
 
 namespace tpu::runtime {
 
-class DryRun {
+// While a run is being planned, programs are noted instead of launched, and their results are
+// stand-ins that have sizes but no buffers. So a model of any size takes no memory.
+class DryRun final : public Runner {
  public:
   struct Program {
     ir::Graph graph;
@@ -32,43 +30,48 @@ class DryRun {
     int64_t guesses = 0;
   };
 
+  explicit DryRun(Runtime& runtime) : Runner(runtime, /*is_dry=*/true) {}
+
   // One at a time, for all threads. This process plays rank 0 of `ranks`.
-  static void begin(int64_t ranks);
-  static void end();
-  // Null outside a dry run. Its methods need the launch lock.
-  static DryRun* current() { return current_.load(std::memory_order_relaxed); }
+  void begin(int64_t ranks);
+  void end();
   // Counts dry runs from 1, and is 0 outside them.
-  static int32_t number() { return current() == nullptr ? 0 : current()->number_; }
+  int32_t number() const { return number_.load(std::memory_order_relaxed); }
+
+  // What happened since the last call.
+  Log take_log();
+  std::shared_ptr<const Program> program(int64_t index);
 
   // A ready value. If it is small and `known` computes it from real data, it can be read.
-  static ir::Value stand_in(int device, ir::DType dtype, const ir::Dims& shape,
+  static ir::Value stand_in(Device& device, ir::DType dtype, const ir::Dims& shape,
                             ir::Value known = {});
-  static bool is_stand_in(const ir::Value& value) {
-    return value && is_ready(value) && data_of(value.node()).stands_in;
-  }
-  static bool is_small(int64_t bytes) { return bytes <= int64_t{16} << 20; }
 
-  // As Invocation::launch.
-  std::vector<ir::Value> launch(int device, const shapes::Trace& trace,
-                                const std::vector<const ir::Node*>& inputs,
-                                const std::vector<bool>& donatable, const pjrt::Options& flags);
-  // For a program of one parameter and one result.
-  ir::Value launch(int device, const Recipe& recipe);
+  bool admit_fallback(const std::string& op) override;
+  ir::Value upload(Device& device, const void* source, ir::DType dtype,
+                   const ir::Dims& shape) override;
+  void download(const ir::Value& value, void* destination) override;
+  std::unique_ptr<Prepared> prepare(const Request& request) override;
+  ir::Value exchange(Device& device, collectives::Group& group, const std::vector<int>& members,
+                     const ir::Collective& collective, const ir::Value& x) override;
+
+ private:
+  class Noted;
+  struct State {
+    int64_t ranks = 1;
+    std::vector<diagnostics::MemoryUse::Snapshot> real_use;
+    std::vector<std::shared_ptr<const Program>> programs;
+    std::unordered_map<Hash, int64_t> indices;
+    Log log;
+  };
+
+  void note(Device& device, const Hash& key, const std::function<Program(int64_t ranks)>& describe);
   // Really computes a stand-in. Gives nothing if it is unknown.
   ir::Value evaluate(const ir::Value& value);
 
-  Log log;
-  const Program& program(int64_t index) const { return programs_.at(index); }
-
- private:
-  void note(int device, const Hash& key, const std::function<Program()>& describe);
-
-  static std::atomic<DryRun*> current_;
-  int32_t number_ = 0;
-  int64_t ranks_ = 1;
-  std::vector<MemoryUse::Snapshot> real_use_;
-  std::vector<Program> programs_;
-  std::unordered_map<Hash, int64_t> indices_;
+  std::atomic<int32_t> number_{0};
+  Mutex mutex_;
+  int32_t count_ = 0;
+  State state_;
 };
 
 }  // namespace tpu::runtime

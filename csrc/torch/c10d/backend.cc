@@ -1,10 +1,9 @@
 #include "torch/c10d/backend.h"
 
-#include "collectives/agreement.h"
 #include "ir/build/builder.h"
-#include "runtime/backend.h"
 #include "runtime/collective.h"
 #include "runtime/cut.h"
+#include "runtime/runtime.h"
 #include "torch/c10d/collectives.h"
 #include "torch/c10d/gloo_group.h"
 #include "torch/device/guard.h"
@@ -93,7 +92,7 @@ class Backend final : public c10d::Backend {
   void setTimeout(Timeout timeout) override { group_->gloo().setTimeout(timeout); }
   void setSequenceNumberForGroup() override {}
   uint64_t getSequenceNumberForGroup() override { return calls_; }
-  void shutdown() override { runtime::wait_for_lockstep_launch(); }
+  void shutdown() override { runtime::Runtime::get().agreement.wait_for_hosts(); }
 
   Pending allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) override {
     return run("tpu_dist:all_reduce", OpType::ALLREDUCE, tensors, {}, [&](const Collectives& all) {
@@ -183,7 +182,7 @@ class Backend final : public c10d::Backend {
   }
 
   Pending barrier(const c10d::BarrierOptions& options) override {
-    if (runtime::started())
+    if (runtime::Runtime::get().started())
       device::translate_errors([] { runtime::synchronize(device::current_device()); });
     group_->gloo().barrier({.timeout = options.timeout})->wait();
     return c10::make_intrusive<Work>(rank_, OpType::BARRIER, "tpu_dist:barrier", Tensors());

@@ -3,10 +3,10 @@
 #include <bit>
 #include <numeric>
 
-#include "collectives/agreement.h"
 #include "ir/build/math.h"
 #include "runtime/collective.h"
 #include "runtime/cut.h"
+#include "runtime/runtime.h"
 #include "torch/tensor/convert.h"
 #include "torch/tensor/view.h"
 
@@ -215,7 +215,7 @@ Value Collectives::exchange_rows(const std::function<Value()>& rows, const Numbe
   const Collectives alone = unfused();
   Numbers counts = sent;
   counts.insert(counts.end(), received.begin(), received.end());
-  const std::vector<Numbers> all = runtime::share_counts(group_, counts);
+  const std::vector<Numbers> all = runtime::Runtime::get().agreement.share_counts(group_, counts);
   const int64_t size = group_.size();
   int64_t most = 8;
   for (int64_t from = 0; from < size; ++from) {

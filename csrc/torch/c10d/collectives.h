@@ -13,7 +13,8 @@ using Tensors = std::vector<at::Tensor>;
 // Under spmd_safe these must record the same graph on every rank, so a rank is a run-time scalar.
 class Collectives {
  public:
-  Collectives(runtime::Group& group, c10::DeviceIndex device) : group_(group), device_(device) {}
+  Collectives(collectives::Group& group, c10::DeviceIndex device)
+      : group_(group), device_(device) {}
 
   void all_reduce(const at::Tensor& tensor, const c10d::ReduceOp& op) const;
   void reduce(const at::Tensor& tensor, const c10d::ReduceOp& op, int64_t root) const;
@@ -45,7 +46,7 @@ class Collectives {
   ir::Value is_rank(int64_t rank) const;
   void require_one_each(const Tensors& tensors) const;
 
-  runtime::Group& group_;
+  collectives::Group& group_;
   c10::DeviceIndex device_;
   bool may_fuse_ = true;
 };

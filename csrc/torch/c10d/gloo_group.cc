@@ -5,8 +5,7 @@
 #include <climits>
 #include <random>
 
-#include "runtime/backend.h"
-#include "runtime/executors/dry_run.h"
+#include "runtime/runtime.h"
 #include "torch/device/guard.h"
 #include "torch/tensor/convert.h"
 
@@ -56,14 +55,14 @@ std::shared_ptr<GlooGroup> GlooGroup::join(const std::string& name, const Number
                                            c10::intrusive_ptr<c10d::Store> store,
                                            c10::intrusive_ptr<c10d::Backend> gloo) {
   // In a dry run there is nobody to answer.
-  const auto processes = runtime::DryRun::current() != nullptr
+  const auto processes = runtime::Executor::current().is_dry
                              ? std::vector<std::string>()
                              : tell_all(*store, *gloo, "process", process_name());
   const bool is_local =
       processes.size() > 1 && std::ranges::count(processes, processes[0]) == std::ssize(processes);
   if (ranks.empty() && !is_local && processes.size() > 1) {
-    runtime::place(
-        runtime::Placement::of(gloo->getRank(), tell_all(*store, *gloo, "host", host_name())),
+    runtime::Runtime::get().become_rank(
+        platform::Placement::of(gloo->getRank(), tell_all(*store, *gloo, "host", host_name())),
         device::current_device());
   }
   const ir::Dims all = ir::all_axes(gloo->getSize());
@@ -71,7 +70,7 @@ std::shared_ptr<GlooGroup> GlooGroup::join(const std::string& name, const Number
   auto group =
       std::make_shared<GlooGroup>(id, ranks.empty() ? Numbers(all.begin(), all.end()) : ranks,
                                   is_local, std::move(store), std::move(gloo));
-  if (!is_local) add(group, ranks.empty());
+  if (!is_local) runtime::Runtime::get().groups.add(group, ranks.empty());
   return group;
 }
 
@@ -83,27 +82,29 @@ GlooGroup::GlooGroup(int64_t id, Numbers ranks, bool is_local,
       gloo_(std::move(gloo)) {}
 
 void GlooGroup::announce(int device) {
-  const runtime::Backend& backend = runtime::Backend::get();
-  const int64_t id = backend.client().device_id(backend.device(device));
-  const std::scoped_lock lock(mutex_);
+  runtime::Runtime& runtime = runtime::Runtime::get();
+  const int64_t id = runtime.backend().client.device_id(runtime.pjrt_device(device));
+  std::unique_lock lock(mutex_);
   const auto [known, added] = device_ids_.try_emplace(rank(), id);
   TPU_REQUIRE(known->second == id,
               "a rank must keep to one device, but got a tensor on tpu:", device, " after others");
+  lock.unlock();
   if (added) store_->set(str("device", rank()), str(id));
 }
 
 int64_t GlooGroup::device_id(int rank) {
   // A fused program involves the world, though no collective has been called on it.
   if (!is_local_) announce(device::current_device());
-  const std::scoped_lock lock(mutex_);
-  if (!device_ids_.contains(rank)) {
-    const int64_t id = std::stoll(store_->get_to_str(str("device", rank)));
-    for (const auto& [other, other_id] : device_ids_)
-      TPU_REQUIRE(other_id != id, "ranks ", other, " and ", rank,
-                  " use the same device; each needs its own");
-    device_ids_[rank] = id;
+  std::unique_lock lock(mutex_);
+  if (device_ids_.contains(rank)) return device_ids_[rank];
+  lock.unlock();
+  const int64_t id = std::stoll(store_->get_to_str(str("device", rank)));
+  lock.lock();
+  for (const auto& [other, other_id] : device_ids_) {
+    TPU_REQUIRE(other_id != id || other == rank, "ranks ", other, " and ", rank,
+                " use the same device; each needs its own");
   }
-  return device_ids_[rank];
+  return device_ids_[rank] = id;
 }
 
 std::vector<Numbers> GlooGroup::share(const Numbers& numbers) {

@@ -7,7 +7,7 @@
 namespace tpu::distributed {
 
 // A group whose hosts talk through PyTorch's store and its Gloo backend.
-class GlooGroup final : public runtime::Group {
+class GlooGroup final : public collectives::Group {
  public:
   // Waits for all members. `ranks` is empty for the world, which also learns where this rank is.
   static std::shared_ptr<GlooGroup> join(const std::string& name, const ir::Numbers& ranks,
@@ -31,7 +31,7 @@ class GlooGroup final : public runtime::Group {
   bool is_local_;
   c10::intrusive_ptr<c10d::Store> store_;
   c10::intrusive_ptr<c10d::Backend> gloo_;
-  std::mutex mutex_;
+  Mutex mutex_;
   std::map<int, int64_t> device_ids_;
 };
 

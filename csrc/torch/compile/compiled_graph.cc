@@ -6,9 +6,9 @@
 #include <bit>
 
 #include "ir/build/builder.h"
-#include "platform/target.h"
 #include "runtime/cut.h"
 #include "runtime/function.h"
+#include "runtime/runtime.h"
 #include "torch/dispatch/call.h"
 #include "torch/tensor/allocator.h"
 #include "torch/tensor/convert.h"
@@ -194,17 +194,18 @@ Operands CompiledGraph::call(Operands inputs, const Body& body) {
 
   Storages storages;
   const Hash key = signature(inputs, storages);
+  std::shared_ptr<const Specialisation> chosen, evicted;
   std::unique_lock lock(mutex_);
-  std::shared_ptr<const Specialisation> chosen = specialisations_[key];
+  if (const auto* known = specialisations_.find(key)) chosen = *known;
   lock.unlock();
   if (!chosen) {
     chosen = std::make_shared<Specialisation>(inputs, storages, body, flags_);
     lock.lock();
-    specialisations_[key] = chosen;
+    if (specialisations_.find(key) == nullptr) specialisations_.find_or_add(key, evicted) = chosen;
     lock.unlock();
   }
   Operands outputs = chosen->call(std::move(storages.all));
-  if (runtime::eager_mode() == runtime::EagerMode::DeferNeverAndLaunchBlocking)
+  if (runtime::Runtime::get().eager_mode() == EagerMode::DeferNeverAndLaunchBlocking)
     runtime::synchronize(chosen->device);
   return outputs;
 }
@@ -232,7 +233,7 @@ std::string export_stablehlo(const Operands& inputs, const Body& body) {
       return make(ir::Op::Constant, node.dtype, {}, {}, node.attributes);
     return node.op == ir::Op::Check ? operands[0] : Value();
   });
-  return target::Target{.platform = target::Platform::Tpu}.to_stablehlo(graph, {});
+  return runtime::Runtime::get().platforms.tpu().to_stablehlo(graph, {});
 }
 
 }  // namespace tpu::device

@@ -3,8 +3,6 @@
 
 #include <ATen/core/ivalue.h>
 
-#include <mutex>
-
 #include "pjrt/plugin.h"
 #include "support/hash.h"
 #include "support/recent_map.h"
@@ -29,7 +27,7 @@ class CompiledGraph {
 
   std::vector<bool> movable_;
   pjrt::Options flags_;
-  std::mutex mutex_;
+  Mutex mutex_;
   RecentMap<Hash, std::shared_ptr<const Specialisation>> specialisations_;
 };
 

@@ -5,8 +5,7 @@
 #include <ATen/EmptyTensor.h>
 
 #include "ir/build/builder.h"
-#include "runtime/backend.h"
-#include "runtime/executors/capture.h"
+#include "runtime/runtime.h"
 #include "torch/device/guard.h"
 
 namespace tpu::device {
@@ -91,14 +90,8 @@ uint64_t next_random_key(const std::optional<at::Generator>& generator, c10::Dev
 }
 
 ir::Values random_key(const std::optional<at::Generator>& generator, c10::DeviceIndex device) {
-  runtime::Capture* capture = runtime::Capture::current();
-  const uint64_t key = capture != nullptr ? 0 : next_random_key(generator, device);
-  ir::Values words{ir::integer_scalar(static_cast<uint32_t>(key), ir::DType::U32),
-                   ir::integer_scalar(static_cast<int64_t>(key >> 32), ir::DType::U32)};
-  if (capture != nullptr)
-    capture->keys.push_back(
-        {words[0], words[1], [=] { return next_random_key(generator, device); }});
-  return words;
+  return runtime::Executor::current().random_key(
+      [=] { return next_random_key(generator, device); });
 }
 
 }  // namespace tpu::device

@@ -8,9 +8,8 @@
 #include <future>
 
 #include "host/interrupt.h"
-#include "runtime/backend.h"
 #include "runtime/cut.h"
-#include "runtime/launch.h"
+#include "runtime/runtime.h"
 #include "torch/dispatch/registration.h"
 #include "torch/tensor/convert.h"
 
@@ -38,7 +37,7 @@ class Event {
   bool finished() { return !launch() || launch()->finished(); }
   void wait() {
     if (!launch()) return;
-    runtime::interruptibly([this] { launch()->await(); });
+    host::interruptibly([this] { launch()->await(); });
     launch()->throw_if_unreported();
   }
   Clock::time_point time() const { return time_.get(); }
@@ -46,8 +45,8 @@ class Event {
  private:
   const runtime::LaunchPtr& launch() {
     if (!launch_) {
-      if (runtime::started()) runtime::cut(device_);
-      launch_ = runtime::LaunchQueue::of(device_).newest();
+      if (runtime::Runtime::get().started()) runtime::cut(device_);
+      launch_ = runtime::Runtime::get().device(device_).queue.newest();
     }
     return *launch_;
   }
@@ -66,7 +65,7 @@ c10::Stream stream(c10::Device device, c10::StreamId id) {
 struct Guard final : c10::impl::DeviceGuardImplInterface {
   c10::DeviceType type() const override { return kTpu; }
   c10::DeviceIndex deviceCount() const noexcept override {
-    return static_cast<c10::DeviceIndex>(runtime::device_count());
+    return static_cast<c10::DeviceIndex>(device_count());
   }
   c10::Device getDevice() const override { return {kTpu, current_device()}; }
   void setDevice(c10::Device device) const override { current = resolve_device(device.index()); }
@@ -80,7 +79,7 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
   }
   void synchronizeDevice(c10::DeviceIndex index) const override {
     const int device = resolve_device(index);  // NOLINT(bugprone-signed-char-misuse)
-    if (runtime::started()) translate_errors([&] { runtime::synchronize(device); });
+    if (runtime::Runtime::get().started()) translate_errors([&] { runtime::synchronize(device); });
   }
   c10::DeviceCapability getDeviceCapability(c10::Device /*device*/) const override {
     c10::DeviceCapability capability;
@@ -108,7 +107,7 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
         std::exchange(current_streams.at(resolve_device(next.device_index())), next.id()));
   }
   bool queryStream(const c10::Stream& queue) const override {
-    return !runtime::started() ||
+    return !runtime::Runtime::get().started() ||
            translate_errors([&] { return runtime::is_idle(resolve_device(queue.device_index())); });
   }
   void synchronizeStream(const c10::Stream& queue) const override {
@@ -122,7 +121,7 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
     destroyEvent(std::exchange(*event, recorded), 0);
   }
   void destroyEvent(void* event, c10::DeviceIndex /*index*/) const noexcept override {
-    if (!runtime::in_bad_fork()) delete static_cast<Event*>(event);
+    if (!runtime::Runtime::get().in_bad_fork()) delete static_cast<Event*>(event);
   }
   void block(void* /*event*/, const c10::Stream& /*queue*/) const override {}
   bool queryEvent(void* event) const override {
@@ -140,17 +139,19 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
 
 }  // namespace
 
+int device_count() noexcept { return runtime::Runtime::get().numbering.indices().count; }
+
 c10::DeviceIndex current_device() {
-  const int own = runtime::own_device();
+  const int own = runtime::Runtime::get().numbering.indices().own;
   return own < 0 ? current : static_cast<c10::DeviceIndex>(own);
 }
 
 c10::DeviceIndex resolve_device(c10::DeviceIndex index) {
   if (index < 0) return current_device();
-  TORCH_CHECK(index < runtime::device_count(), "invalid device ordinal: there is no tpu:", +index,
-              " among ", runtime::device_count(),
+  TORCH_CHECK(index < device_count(), "invalid device ordinal: there is no tpu:", +index, " among ",
+              device_count(),
               " device(s). On the CPU platform, TORCH_TPU_CPU_DEVICES sets how many there are");
-  return runtime::own_device() < 0 ? index : current_device();
+  return runtime::Runtime::get().numbering.indices().own < 0 ? index : current_device();
 }
 
 void register_guard() { c10::impl::registerDeviceGuard(kTpu, new Guard); }

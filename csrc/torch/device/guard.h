@@ -6,6 +6,7 @@ namespace tpu::device {
 
 inline constexpr c10::DeviceType kTpu = c10::DeviceType::PrivateUse1;
 
+int device_count() noexcept;
 c10::DeviceIndex current_device();
 // Turns -1 into the current device, and any index of a rank into its own. Throws if there is no
 // such device.

@@ -6,7 +6,7 @@
 
 #include <map>
 
-#include "runtime/backend.h"
+#include "runtime/runtime.h"
 #include "torch/device/generator.h"
 #include "torch/device/guard.h"
 #include "torch/dispatch/registration.h"
@@ -86,7 +86,9 @@ class PinnedAllocator final : public at::HostAllocator {
 struct Hooks final : at::PrivateUse1HooksInterface {
   bool isBuilt() const override { return true; }
   bool isAvailable() const override { return true; }
-  bool hasPrimaryContext(c10::DeviceIndex /*device*/) const override { return runtime::started(); }
+  bool hasPrimaryContext(c10::DeviceIndex /*device*/) const override {
+    return runtime::Runtime::get().started();
+  }
 
   c10::DeviceIndex deviceCount() const override { return guard().deviceCount(); }
   c10::DeviceIndex getCurrentDevice() const override { return current_device(); }

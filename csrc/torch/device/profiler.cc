@@ -8,14 +8,14 @@
 #include <output_base.h>
 #include <torch/csrc/profiler/standalone/privateuse1_profiler.h>
 
-#include "diagnostics/timeline.h"
+#include "runtime/runtime.h"
 
 namespace tpu::device {
 namespace {
 
+using diagnostics::Span;
+using diagnostics::Track;
 using libkineto::ActivityType;
-using runtime::timeline::Span;
-using runtime::timeline::Track;
 
 constexpr std::array kTrackNames = {"Recording", "Compiles", "Executions", "Transfers"};
 
@@ -32,8 +32,12 @@ int32_t row_of(const Span& span) {
 
 class Session final : public libkineto::IActivityProfilerSession {
  public:
-  void start() override { runtime::timeline::start(); }
-  void stop() override { spans_ = runtime::timeline::stop(); }
+  void start() override {
+    runtime::Runtime& runtime = runtime::Runtime::get();
+    runtime.diagnostics.timeline.start(
+        [&]() -> auto& { return runtime.backend().client.plugin(); });
+  }
+  void stop() override { spans_ = runtime::Runtime::get().diagnostics.timeline.stop(); }
   std::vector<std::string> errors() override { return {}; }
 
   void processTrace(libkineto::ActivityLogger& logger) override {

@@ -5,10 +5,8 @@
 
 #include <unordered_set>
 
-#include "diagnostics/metrics.h"
 #include "host/settings.h"
-#include "runtime/executors/capture.h"
-#include "runtime/executors/dry_run.h"
+#include "runtime/runtime.h"
 #include "torch/device/generator.h"
 #include "torch/dispatch/call.h"
 #include "torch/dispatch/registration.h"
@@ -19,15 +17,11 @@ namespace {
 
 void announce(const c10::OperatorHandle& op) {
   const std::string name = c10::toString(op.operator_name());
-  if (runtime::DryRun* dry_run = runtime::DryRun::current()) {
-    const std::scoped_lock lock(runtime::launch_mutex());
-    dry_run->log.fallbacks.insert(name);
-    return;
-  }
-  TORCH_CHECK_NOT_IMPLEMENTED(!translate_errors(runtime::settings::fallback_is_error), name,
+  if (!translate_errors([&] { return runtime::Executor::current().admit_fallback(name); })) return;
+  TORCH_CHECK_NOT_IMPLEMENTED(!translate_errors(settings::fallback_is_error), name,
                               " has no kernel for device \"tpu\", and TORCH_TPU_FALLBACK=error "
                               "forbids running it on the CPU. Set it to warn to allow that");
-  ++runtime::metrics().cpu_fallbacks;
+  ++runtime::Runtime::get().diagnostics.metrics.cpu_fallbacks;
   static std::mutex mutex;
   static auto& warned = *new std::unordered_set<std::string>;
   std::unique_lock lock(mutex);
@@ -58,7 +52,6 @@ void seed_generators(const c10::OperatorHandle& op, c10::Stack& stack, c10::Devi
 
 void run_on_host(const c10::OperatorHandle& op, c10::Stack* stack) {
   const c10::Device device = common_device(arguments_of(op, *stack), op.schema().name().c_str());
-  translate_errors(runtime::Capture::forbid_read);
   announce(op);
   seed_generators(op, *stack, device.index());
   // A factory names its device in an argument, and would be sent straight back here.

@@ -33,7 +33,7 @@ decltype(auto) unpack(const Call& call, size_t index) {
   } else if constexpr (std::same_as<T, at::Tensor>) {
     return argument.toTensor();
   } else if constexpr (std::same_as<T, at::OptionalTensorRef>) {
-    return argument.isNone() ? T() : T(argument.toTensor());
+    return argument.isNone() || !argument.toTensor().defined() ? T() : T(argument.toTensor());
   } else if constexpr (std::same_as<T, at::OptionalScalarRef>) {
     struct HeldScalar {
       std::optional<c10::Scalar> number;

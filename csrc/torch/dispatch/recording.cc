@@ -4,8 +4,9 @@
 #include <torch/csrc/autograd/engine.h>
 
 #include "host/interrupt.h"
-#include "runtime/backend.h"
 #include "runtime/cut.h"
+#include "runtime/runtime.h"
+#include "torch/device/guard.h"
 #include "torch/tensor/allocator.h"
 #include "torch/tensor/convert.h"
 
@@ -19,7 +20,7 @@ void finish_op(c10::DeviceIndex device, uint32_t op) {
   if (pass >= 0 && std::exchange(watched_pass, pass) != pass) {
     // Python handles signals on the thread that waits for the pass, so this one just lets it go.
     torch::autograd::Engine::get_default_engine().queue_callback(
-        [] { runtime::unless_interrupted(cut_all); });
+        [] { host::unless_interrupted(cut_all); });
   }
   translate_errors([&] { runtime::finish_op(device, op); });
 }
@@ -27,7 +28,7 @@ void finish_op(c10::DeviceIndex device, uint32_t op) {
 // Each takes its tasks in order, so it is enough to give it one that holds nothing of Python's.
 void wait_for_autograd_threads() {
   const c10::InferenceMode inference(false);
-  for (int device = 0; device < runtime::device_count(); ++device) {
+  for (int device = 0; device < device_count(); ++device) {
     const at::Tensor x =
         empty({0}, c10::kFloat, static_cast<c10::DeviceIndex>(device)).requires_grad_();
     try {
@@ -39,8 +40,8 @@ void wait_for_autograd_threads() {
 }
 
 void cut_all() {
-  if (!runtime::started() || runtime::in_bad_fork()) return;
-  for (int device = 0; device < runtime::device_count(); ++device) {
+  if (!runtime::Runtime::get().started() || runtime::Runtime::get().in_bad_fork()) return;
+  for (int device = 0; device < device_count(); ++device) {
     translate_errors([&] { runtime::cut(device); });
   }
 }

@@ -73,7 +73,7 @@ Value masked_fill(V x, V mask, V fill) {
 void assert_true(Call& call, V condition) {
   TORCH_CHECK(condition.numel() == 1, "Boolean value of Tensor with ", condition.numel(),
               " values is ambiguous");
-  runtime::run_unused(call.device(), check(condition, condition == 0, Violation::FailedAssertion));
+  runtime::keep(call.device(), check(condition, condition == 0, Violation::FailedAssertion));
 }
 
 const OpFamily kCompare([] {

@@ -2,9 +2,9 @@
 #include <pybind11/stl.h>
 #include <torch/csrc/utils/pybind.h>
 
-#include "platform/tpu/placement.h"
-#include "runtime/backend.h"
+#include "platform/tpu/libtpu_variables.h"
 #include "runtime/collective.h"
+#include "runtime/runtime.h"
 #include "torch/c10d/backend.h"
 #include "torch/python/bindings.h"
 
@@ -15,35 +15,36 @@ using Variables = std::map<std::string, std::string>;
 
 std::vector<std::pair<std::string, std::string>> find_chips(const std::string& pci_devices) {
   std::vector<std::pair<std::string, std::string>> chips;
-  for (const runtime::Chip& chip : runtime::find_chips(pci_devices))
+  for (const platform::Chip& chip : platform::find_chips(pci_devices))
     chips.emplace_back(chip.generation, chip.node);
   return chips;
 }
 
 void require_free(const std::string& pci_devices, const std::string& processes) {
-  runtime::require_free(runtime::find_chips(pci_devices), processes);
+  platform::require_free(platform::find_chips(pci_devices), processes);
 }
 
 // `hosts` names each rank's, as the ranks would tell one another; or is empty.
 Variables libtpu_variables(const std::string& pci_devices, const Variables& given,
                            const std::vector<std::string>& hosts) {
-  const runtime::Environment environment = [&](const char* name) {
+  const platform::Environment environment = [&](const char* name) {
     return given.contains(name) ? std::optional(given.at(name)) : std::nullopt;
   };
-  const auto placement = hosts.empty() ? runtime::Placement::of(environment)
-                                       : runtime::Placement::of(std::stoi(given.at("RANK")), hosts);
-  return placement
-             ? runtime::libtpu_variables(*placement, runtime::find_chips(pci_devices), environment)
-             : Variables();
+  const auto placement = hosts.empty()
+                             ? platform::Placement::of(environment)
+                             : platform::Placement::of(std::stoi(given.at("RANK")), hosts);
+  return placement ? platform::libtpu_variables(*placement, platform::find_chips(pci_devices),
+                                                environment)
+                   : Variables();
 }
 
 }  // namespace
 
 void bind_distributed(py::module_& module) {
   module.def("create_backend", unlocked(distributed::create_backend));
-  module.def("is_rank", [] { return runtime::own_device() >= 0; });
-  module.def("enter_fusion", runtime::enter_fusion);
-  module.def("leave_fusion", runtime::leave_fusion);
+  module.def("is_rank", [] { return runtime::Runtime::get().numbering.indices().own >= 0; });
+  module.def("enter_fusion", [] { ++runtime::Runtime::get().fusion_regions; });
+  module.def("leave_fusion", [] { --runtime::Runtime::get().fusion_regions; });
   module.def("fusing", unlocked(runtime::fusing));
   module.def("find_chips", find_chips, py::arg("pci_devices") = "/sys/bus/pci/devices");
   module.def("require_free", unlocked(require_free));

@@ -3,9 +3,7 @@
 #include <torch/csrc/utils/pybind.h>
 
 #include "ir/build/builder.h"
-#include "platform/tpu/compiler.h"
-#include "platform/tpu/flash.h"
-#include "runtime/buffer.h"
+#include "runtime/runtime.h"
 #include "torch/dispatch/call.h"
 #include "torch/dispatch/recording.h"
 #include "torch/ops/common.h"
@@ -80,8 +78,8 @@ Tensors attend(const Tensors& inputs, bool has_segments, double scale,
 }
 
 int64_t take_verified_temporary_bytes() {
-  const std::scoped_lock lock(runtime::launch_mutex());
-  return runtime::TpuCompiler::take_most_temporary_bytes();
+  platform::TpuCompiler* verifier = runtime::Runtime::get().platforms.verifier();
+  return verifier != nullptr ? verifier->take_most_temporary_bytes() : 0;
 }
 
 }  // namespace
@@ -90,9 +88,14 @@ void bind_kernels(py::module_& module) {
   py::class_<ir::Foreign, std::shared_ptr<ir::Foreign>>(module, "Foreign")
       .def(py::init<int64_t, std::string, std::string, double>());
   module.def("call_foreign", unlocked(call_foreign));
+  module.def("runs_tpu_kernels", unlocked(+[] {
+               return runtime::Runtime::get().backend().platform->capabilities().runs_tpu_kernels;
+             }));
   module.def("attend", unlocked(attend));
-  module.def("set_flash_mode",
-             [](int mode) { target::set_flash_mode(static_cast<target::FlashMode>(mode)); });
+  module.def("set_flash_mode", [](int mode) {
+    runtime::Runtime::get().platforms.flash().set_mode(
+        static_cast<platform::FlashKernels::Mode>(mode));
+  });
   module.def("take_verified_temporary_bytes", unlocked(take_verified_temporary_bytes));
 }
 

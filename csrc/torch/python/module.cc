@@ -2,15 +2,10 @@
 #include <pybind11/stl.h>
 #include <torch/csrc/Generator.h>
 
-#include "diagnostics/metrics.h"
 #include "host/interrupt.h"
 #include "platform/cpu/kernels/kernels.h"
-#include "platform/tpu/flash.h"
-#include "platform/tpu/flash_exporter.h"
-#include "programs/selector.h"
-#include "runtime/backend.h"
-#include "runtime/buffer.h"
 #include "runtime/cut.h"
+#include "runtime/runtime.h"
 #include "torch/device/generator.h"
 #include "torch/device/guard.h"
 #include "torch/dispatch/recording.h"
@@ -20,9 +15,11 @@
 namespace tpu::python {
 namespace {
 
-void tell_python(const runtime::Report& report) {
+using runtime::Runtime;
+
+void tell_python(const diagnostics::Report& report) {
   const py::gil_scoped_acquire lock;
-  const bool compiled = report.kind == runtime::Report::Kind::Compilation;
+  const bool compiled = report.kind == diagnostics::Report::Kind::Compilation;
   py::module_::import("torch_tpu._reports").attr(compiled ? "compiled" : "warn")(report.text);
 }
 
@@ -34,25 +31,29 @@ void handle_signals() {
 void register_backend(std::map<std::string, std::string> plugins,
                       std::vector<std::string> flash_command,
                       std::vector<std::string> flash_files) {
-  runtime::installation() = {std::move(plugins), cpu_kernels::handlers(), std::move(flash_command),
-                             std::move(flash_files)};
-  target::set_flash_exporter(runtime::export_flash_kernel);
-  runtime::set_report_listener(tell_python);
-  runtime::set_signal_handler(handle_signals);
+  const auto carry = [](const ir::Collective& collective, ir::DType dtype,
+                        std::span<const std::byte> operand, std::span<std::byte> result) {
+    Runtime::get().groups.find(collective.group)->carry(collective, dtype, operand, result);
+  };
+  Runtime::get().platforms.install({std::move(plugins),
+                                    cpu_kernels::handlers(carry),
+                                    {std::move(flash_command), std::move(flash_files)}});
+  Runtime::get().diagnostics.reports.set_listener(tell_python);
+  host::set_signal_handler(handle_signals);
   device::register_backend();
 }
 
 // XLA's threads must be idle before the C++ runtime is torn down under them. Work that the user
 // interrupted is not waited for: the process then leaves once Python has, and tears nothing down.
 void shut_down() {
-  runtime::set_report_listener(nullptr);
-  if (!runtime::started() || runtime::in_bad_fork()) return;
+  Runtime::get().diagnostics.reports.set_listener(nullptr);
+  if (!Runtime::get().started() || Runtime::get().in_bad_fork()) return;
   device::wait_for_autograd_threads();
-  bool busy = runtime::has_detached_work();
-  for (int device = 0; device < runtime::device_count(); ++device) {
-    runtime::LaunchQueue& queue = runtime::LaunchQueue::of(device);
+  bool busy = host::has_detached_work();
+  for (int device = 0; device < device::device_count(); ++device) {
+    runtime::LaunchQueue& queue = Runtime::get().device(device).queue;
     const runtime::LaunchPtr newest = queue.newest();
-    if (runtime::was_ever_interrupted() && newest && !newest->finished()) {
+    if (host::was_ever_interrupted() && newest && !newest->finished()) {
       busy = true;
     } else {
       queue.forget_errors();
@@ -67,26 +68,24 @@ void shut_down() {
 
 py::dict metrics() {
   py::dict counters;
-#define TPU_COUNTER(name) counters[#name] = runtime::metrics().name.load();
+#define TPU_COUNTER(name) counters[#name] = Runtime::get().diagnostics.metrics.name.load();
   TPU_FOR_EACH_COUNTER(TPU_COUNTER)
 #undef TPU_COUNTER
-  counters["compile_seconds"] = runtime::metrics().compile_seconds.load();
+  counters["compile_seconds"] = Runtime::get().diagnostics.metrics.compile_seconds.load();
   return counters;
 }
 
 std::string device_kind(c10::DeviceIndex index) {
-  const runtime::Backend& backend = runtime::Backend::get();
-  return backend.client().device_kind(backend.device(device::resolve_device(index)));
+  Runtime& runtime = Runtime::get();
+  return runtime.backend().client.device_kind(runtime.pjrt_device(device::resolve_device(index)));
 }
 
 void set_padding_mode(int mode) {
-  const std::scoped_lock lock(runtime::launch_mutex());
-  runtime::ProgramSelector::get().set_padding_mode(static_cast<runtime::PaddingMode>(mode));
+  Runtime::get().selector().set_padding_mode(static_cast<programs::PaddingMode>(mode));
 }
 
 void forget_programs() {
-  const std::scoped_lock lock(runtime::launch_mutex());
-  runtime::ProgramSelector::get().clear();
+  if (Runtime::get().started()) Runtime::get().selector().clear();
 }
 
 }  // namespace
@@ -96,17 +95,17 @@ PYBIND11_MODULE(TPU_MODULE, module) {
   bind_distributed(module);
   bind_kernels(module);
   bind_planner(module);
-  module.def("cache_bytes", unlocked(runtime::settings::cache_bytes));
+  module.def("cache_bytes", unlocked(settings::cache_bytes));
   module.def("register_backend", register_backend);
   module.def("refuse_other_layouts", device::refuse_other_layouts);
   module.def("shut_down", unlocked(shut_down));
   module.def("cache_directory", [] {
-    return without_lock([] { return runtime::settings::cache_directory().value_or("").string(); });
+    return without_lock([] { return settings::cache_directory().value_or("").string(); });
   });
-  module.def("platform", unlocked(runtime::platform_name));
-  module.def("started", runtime::started);
-  module.def("in_bad_fork", runtime::in_bad_fork);
-  module.def("device_count", runtime::device_count);
+  module.def("platform", unlocked(+[] { return Runtime::get().platform_name(); }));
+  module.def("started", [] { return Runtime::get().started(); });
+  module.def("in_bad_fork", [] { return Runtime::get().in_bad_fork(); });
+  module.def("device_count", device::device_count);
   module.def("current_device", device::current_device);
   module.def("device_kind", unlocked(device_kind));
   module.def("default_generator", [](c10::DeviceIndex index) {
@@ -114,12 +113,13 @@ PYBIND11_MODULE(TPU_MODULE, module) {
   });
   module.def("cut", unlocked(device::cut_all));
   module.def("metrics", metrics);
-  module.def("eager_mode", [] { return static_cast<int>(runtime::eager_mode()); });
+  module.def("eager_mode", [] { return static_cast<int>(Runtime::get().eager_mode()); });
   module.def("set_eager_mode",
-             [](int mode) { runtime::set_eager_mode(static_cast<runtime::EagerMode>(mode)); });
-  module.def("setting_names", runtime::settings::names);
-  module.def("log_compiles", runtime::settings::log_compiles);
+             [](int mode) { Runtime::get().set_eager_mode(static_cast<EagerMode>(mode)); });
+  module.def("setting_names", settings::names);
+  module.def("log_compiles", settings::log_compiles);
   module.def("set_padding_mode", unlocked(set_padding_mode));
+  module.def("verify_passes", [] { Runtime::get().diagnostics.verifies_passes = true; });
   module.def("forget_programs", unlocked(forget_programs));
 }
 

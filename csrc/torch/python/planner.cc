@@ -2,10 +2,7 @@
 #include <pybind11/stl.h>
 #include <torch/csrc/utils/pybind.h>
 
-#include "diagnostics/metrics.h"
-#include "platform/tpu/compiler.h"
-#include "runtime/backend.h"
-#include "runtime/executors/dry_run.h"
+#include "runtime/runtime.h"
 #include "torch/python/bindings.h"
 #include "torch/tensor/allocator.h"
 #include "torch/tensor/view.h"
@@ -14,43 +11,30 @@ namespace tpu::python {
 namespace {
 
 using runtime::DryRun;
+using runtime::Runtime;
 using Figures = std::map<std::string, double>;
 
-DryRun& dry_run() {
-  TPU_REQUIRE(DryRun::current() != nullptr, "no run is being planned");
-  return *DryRun::current();
-}
-
-void begin(int64_t ranks) {
-  runtime::Backend::get();
-  DryRun::begin(ranks);
-}
+DryRun& dry_run() { return Runtime::get().dry_run; }
 
 // `tensor` must cover its storage.
 void make_unknown(const at::Tensor& tensor) {
   runtime::Slot& slot = device::slot_of(tensor.storage());
-  slot.set(DryRun::stand_in(slot.device(), device::to_dtype(tensor.scalar_type()),
-                            device::stored_shape(tensor)));
+  slot.set(DryRun::stand_in(Runtime::get().device(slot.device()),
+                            device::to_dtype(tensor.scalar_type()), device::stored_shape(tensor)));
 }
 
 // The program and resident bytes of each run, the fallbacks and the guesses since the last call.
 auto take_log() {
-  const std::scoped_lock lock(runtime::launch_mutex());
-  const DryRun::Log log = std::exchange(dry_run().log, {});
+  const DryRun::Log log = dry_run().take_log();
   std::vector<std::pair<int64_t, int64_t>> runs;
   runs.reserve(log.runs.size());
   for (const auto& [program, bytes] : log.runs) runs.emplace_back(program, bytes);
   return std::tuple(runs, log.fallbacks, log.guesses);
 }
 
-DryRun::Program program_at(int64_t index) {
-  const std::scoped_lock lock(runtime::launch_mutex());
-  return dry_run().program(index);
-}
-
 // What is known without compiling, and the kind and bytes of each collective.
 auto describe(int64_t index) {
-  const DryRun::Program program = program_at(index);
+  const DryRun::Program program = *dry_run().program(index);
   const auto bytes = [](const ir::Value& value) { return static_cast<double>(value.bytes()); };
   Figures figures{{"flops", program.flops}, {"arguments", 0}, {"results", 0}, {"aliased", 0}};
   for (const ir::Value& value : program.graph.parameters) figures["arguments"] += bytes(value);
@@ -66,11 +50,6 @@ auto describe(int64_t index) {
   return std::pair(figures, collectives);
 }
 
-const runtime::TpuCompiler& compiler_for(const std::string& slice) {
-  const std::scoped_lock lock(runtime::launch_mutex());
-  return runtime::TpuCompiler::of(slice);
-}
-
 Figures to_figures(const pjrt::Statistics& statistics) {
   return {{"arguments", statistics.argument_bytes}, {"results", statistics.result_bytes},
           {"aliased", statistics.aliased_bytes},    {"temporaries", statistics.temporary_bytes},
@@ -79,33 +58,33 @@ Figures to_figures(const pjrt::Statistics& statistics) {
 }
 
 Figures compile(int64_t index, const std::string& slice) {
-  const DryRun::Program program = program_at(index);
-  return to_figures(
-      compiler_for(slice).compile(program.graph, program.donations, program.ranks, program.flags));
+  const DryRun::Program program = *dry_run().program(index);
+  return to_figures(Runtime::get().platforms.tpu_compiler(slice).compile(
+      program.graph, program.donations, program.ranks, program.flags));
 }
 
 std::string text_of(int64_t index) {
-  const DryRun::Program program = program_at(index);
-  return runtime::TpuCompiler::stablehlo(program.graph, program.donations);
+  const DryRun::Program program = *dry_run().program(index);
+  return Runtime::get().platforms.tpu().to_stablehlo(program.graph, program.donations);
 }
 
 Figures compile_text(const std::string& stablehlo, const std::string& slice) {
-  return to_figures(compiler_for(slice).compile(stablehlo));
+  return to_figures(Runtime::get().platforms.tpu_compiler(slice).compile(stablehlo));
 }
 
 }  // namespace
 
 void bind_planner(py::module_& module) {
-  module.def("begin_rehearsal", unlocked(begin));
-  module.def("end_rehearsal", unlocked(DryRun::end));
-  module.def("rehearsing", [] { return DryRun::current() != nullptr; });
+  module.def("begin_rehearsal", unlocked(+[](int64_t ranks) { dry_run().begin(ranks); }));
+  module.def("end_rehearsal", unlocked(+[] { dry_run().end(); }));
+  module.def("rehearsing", [] { return dry_run().number() != 0; });
   module.def("make_unknown", unlocked(make_unknown));
   module.def("take_rehearsal_log", unlocked(take_log));
   module.def("describe_rehearsed", unlocked(describe));
   module.def("compile_rehearsed", unlocked(compile));
   module.def("rehearsed_stablehlo", unlocked(text_of));
   module.def("compile_stablehlo", unlocked(compile_text));
-  module.def("slices", runtime::TpuCompiler::slices);
+  module.def("slices", platform::TpuCompiler::slices);
 }
 
 }  // namespace tpu::python

@@ -3,11 +3,9 @@
 #include <ATen/EmptyTensor.h>
 #include <c10/core/CachingDeviceAllocator.h>
 
-#include "diagnostics/metrics.h"
 #include "host/machine.h"
-#include "platform/cpu/block_cache.h"
-#include "runtime/backend.h"
 #include "runtime/cut.h"
+#include "runtime/runtime.h"
 #include "torch/device/guard.h"
 #include "torch/dispatch/registration.h"
 #include "torch/tensor/convert.h"
@@ -20,7 +18,7 @@ constexpr c10::DispatchKeySet kKeys(c10::DispatchKey::PrivateUse1);
 
 void delete_slot(void* slot) {
   // In a forked child, the runtime's locks may be held by threads that no longer exist.
-  if (!runtime::in_bad_fork()) delete static_cast<runtime::Slot*>(slot);
+  if (!runtime::Runtime::get().in_bad_fork()) delete static_cast<runtime::Slot*>(slot);
 }
 
 // Libraries compare data pointers to find tied weights, so each storage gets a range of its
@@ -34,7 +32,7 @@ void* reserve_addresses(size_t bytes) {
   return reinterpret_cast<void*>(kBase + start % (kBase / 2));  // NOLINT(performance-no-int-to-ptr)
 }
 
-c10::CachingAllocator::Stat to_stat(const runtime::MemoryUse::Amount& amount) {
+c10::CachingAllocator::Stat to_stat(const diagnostics::MemoryUse::Amount& amount) {
   return {.current = amount.current,
           .peak = amount.peak,
           .allocated = amount.allocated,
@@ -58,7 +56,7 @@ class Allocator final : public c10::DeviceAllocator {
 
   c10::DataPtr allocate(size_t bytes) override {
     // Starting here reports a wrong setting or a missing plugin at the first tensor.
-    translate_errors([] { runtime::Backend::get(); });
+    translate_errors([] { runtime::Runtime::get().backend(); });
     const c10::DeviceIndex device = resolve_device(device_);
     return {reserve_addresses(bytes), new runtime::Slot(device), delete_slot, {kTpu, device}};
   }
@@ -69,7 +67,9 @@ class Allocator final : public c10::DeviceAllocator {
 
   bool initialized() override { return true; }
   void emptyCache(c10::MempoolId_t /*pool*/) override {
-    if (!runtime::in_bad_fork()) runtime::release_cached_blocks();
+    runtime::Runtime& runtime = runtime::Runtime::get();
+    if (runtime.started() && !runtime.in_bad_fork())
+      runtime.backend().platform->release_cached_memory();
   }
   // PJRT frees a buffer once its last use has run, so there is nothing to track.
   void recordStream(const c10::DataPtr& /*pointer*/, c10::Stream /*stream*/) override {}
@@ -94,21 +94,21 @@ class Allocator final : public c10::DeviceAllocator {
   std::pair<size_t, size_t> getMemoryInfo(c10::DeviceIndex device) override {
     const int64_t used = launched_use(device).snapshot().bytes.current;
     const auto limit = translate_errors([&] {
-      const runtime::Backend& backend = runtime::Backend::get();
-      return backend.client().memory_limit(backend.device(resolve_device(device)));
+      runtime::Runtime& runtime = runtime::Runtime::get();
+      return runtime.backend().client.memory_limit(runtime.pjrt_device(resolve_device(device)));
     });
     if (limit) return {std::max<int64_t>(*limit - used, 0), *limit};
-    // The devices of the CPU platform share the host's memory.
-    const runtime::HostMemory host = runtime::host_memory();
-    return {host.available / runtime::device_count(), host.total / runtime::device_count()};
+    // Devices with no limit of their own share the host's memory.
+    const host::HostMemory host = host::host_memory();
+    return {host.available / device_count(), host.total / device_count()};
   }
 
  private:
   // Pending tensors take no memory yet, but whoever asks expects them to be counted.
-  static runtime::MemoryUse& launched_use(c10::DeviceIndex index) {
+  static diagnostics::MemoryUse& launched_use(c10::DeviceIndex index) {
     const c10::DeviceIndex device = resolve_device(index);
-    if (runtime::started()) translate_errors([&] { runtime::cut(device); });
-    return runtime::MemoryUse::of(device);
+    if (runtime::Runtime::get().started()) translate_errors([&] { runtime::cut(device); });
+    return runtime::Runtime::get().device(device).memory;
   }
 
   c10::DeviceIndex device_;

@@ -5,10 +5,9 @@
 #include <ATen/MemoryOverlap.h>
 #include <torch/library.h>
 
-#include "runtime/buffer.h"
 #include "runtime/cut.h"
-#include "runtime/cut_policy.h"
-#include "runtime/executors/capture.h"
+#include "runtime/runtime.h"
+#include "runtime/transfer.h"
 #include "torch/dispatch/recording.h"
 #include "torch/dispatch/registration.h"
 #include "torch/tensor/allocator.h"
@@ -41,18 +40,15 @@ void upload_whole(const Tensor& source, const Tensor& destination) {
   runtime::Slot& slot = slot_of(destination.storage());
   slot.set(runtime::upload(slot.device(), staged.const_data_ptr(), to_dtype(staged.scalar_type()),
                            stored_shape(destination)));
-  runtime::CutPolicy::of(slot.device()).record_upload(static_cast<int64_t>(staged.nbytes()));
+  runtime::Runtime::get()
+      .device(slot.device())
+      .cut_policy.record_upload(runtime::current_recorder(), static_cast<int64_t>(staged.nbytes()));
 }
 
 // The buffer of a tensor's storage, or nothing if it was never written.
 ir::Value finished_value(const Tensor& tensor) {
-  runtime::Capture::forbid_read();
-  const runtime::Slot& slot = slot_of(tensor.storage());
-  while (true) {
-    // A value in hand during the cut would keep its inputs from being donated.
-    if (ir::Value value = slot.get(); !value || runtime::is_ready(value)) return value;
-    runtime::cut(slot.device());
-  }
+  runtime::Executor::current().require_values();
+  return runtime::ready_value(slot_of(tensor.storage()));
 }
 
 // A contiguous copy of `view`, made by a program of its own so that the one that computes its

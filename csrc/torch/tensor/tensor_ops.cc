@@ -11,7 +11,7 @@
 #include <ATen/ops/view_native.h>
 #include <torch/library.h>
 
-#include "runtime/executors/dry_run.h"
+#include "runtime/runtime.h"
 #include "torch/dispatch/registration.h"
 #include "torch/tensor/allocator.h"
 
@@ -94,11 +94,11 @@ bool can_swap_data(const Tensor& self, const Tensor& other) {
            (tensor.is_cpu() || tensor.is_cuda() || tensor.is_privateuseone()) &&
            !tensor.key_set().has(c10::DispatchKey::Python);
   };
-  if (runtime::DryRun::current() != nullptr && is_plain(self) && is_plain(other)) {
+  if (runtime::Executor::current().is_dry && is_plain(self) && is_plain(other)) {
     require_replaceable(self.storage());
     TORCH_CHECK(
         !self.is_cpu() || !other.is_privateuseone() ||
-            !runtime::DryRun::is_stand_in(slot_of(other.storage()).get()),
+            !runtime::is_stand_in(slot_of(other.storage()).get()),
         "while a run is being planned, moving a large module to \"tpu\" would lose its weights. "
         "Give it to plan as an argument, or make it on the device \"meta\"");
   }

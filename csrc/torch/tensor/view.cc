@@ -1,7 +1,7 @@
 #include "torch/tensor/view.h"
 
 #include "ir/build/math.h"
-#include "runtime/buffer.h"
+#include "runtime/transfer.h"
 #include "torch/tensor/allocator.h"
 #include "torch/tensor/convert.h"
 #include "torch/tensor/recomputation.h"
@@ -50,7 +50,7 @@ Value contents(const at::Tensor& tensor, DType dtype) {
   if (stored.dtype() == dtype) return stored;
   if (stored.dtype() == DType::U8 && stored.shape() == Dims{count * width(dtype)} &&
       dtype != DType::Bool && runtime::is_ready(stored) &&
-      runtime::data_of(stored.node()).uploaded) {
+      runtime::data_of(stored.node()).source == runtime::Data::Source::Host) {
     return retype_loaded_bytes(tensor, stored, dtype);
   }
   return reinterpret(stored, dtype, count);

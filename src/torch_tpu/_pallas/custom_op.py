@@ -26,7 +26,7 @@ _CHIPS = {"v4": "TPU v4", "v5e": "TPU v5 lite", "v5p": "TPU v5p", "tpu7x": "TPU7
 
 def _chip() -> str:
     planned = planning.current_target
-    if _C.platform() == "tpu" and not planned:
+    if not planned and _C.runs_tpu_kernels():
         return _C.device_kind(-1)
     wanted = (
         planned.name if planned else os.environ.get("TORCH_TPU_VERIFY", "").strip("\"' ").lower()
@@ -121,7 +121,7 @@ def _results(call: _Call) -> list[tuple[torch.dtype, tuple[int, ...]]]:
 @functools.cache
 def _exported(call: _Call) -> _C.Foreign:
     """It is exported for a TPU on every platform, so that what a TPU refuses fails here too."""
-    on_tpu = _C.platform() == "tpu"
+    on_tpu = _C.runs_tpu_kernels()
     for_tpu = export.export(call, call.arguments(), interpreted=False, chip=call.chip)
     portable = (
         "" if on_tpu else export.export(call, call.arguments(), interpreted=True, chip=call.chip)

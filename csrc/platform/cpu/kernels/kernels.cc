@@ -7,7 +7,6 @@
 #include <cstring>
 #include <exception>
 
-#include "collectives/group.h"
 #include "platform/cpu/kernel_calls.h"
 #include "platform/cpu/kernels/problems.h"
 #include "platform/cpu/kernels/ragged.h"
@@ -29,7 +28,7 @@ struct Buffer : XLA_FFI_Buffer {
   }
 };
 
-// The operands and settings are as target::CpuKernel lists them.
+// The operands and settings are as platform::CpuKernel lists them.
 struct Call {
   const XLA_FFI_CallFrame& frame;
 
@@ -148,14 +147,17 @@ void update_in_place(const Call& in) {
   });
 }
 
+// XLA gives a handler no state of its own.
+Carrier carry = nullptr;
+
 void carry_collective(const Call& in) {
   const auto dtype = static_cast<ir::DType>(in.setting(0));
   const auto bytes = [&](const Buffer& buffer) {
     return std::span(buffer.as<std::byte>(), ir::product(buffer.shape()) * width(dtype));
   };
   const ir::Collective collective{static_cast<ir::Collective::Kind>(in.setting(1)),
-                                  static_cast<ir::Op>(in.setting(2))};
-  runtime::Group::find(in.setting(3))->carry(collective, dtype, bytes(in[0]), bytes(in.result()));
+                                  static_cast<ir::Op>(in.setting(2)), in.setting(3)};
+  carry(collective, dtype, bytes(in[0]), bytes(in.result()));
 }
 
 // XLA probes a handler for its version before it calls it in earnest.
@@ -188,15 +190,16 @@ XLA_FFI_Error* handle(XLA_FFI_CallFrame* frame) noexcept {
 }
 
 template <void (*kKernel)(const Call&)>
-std::pair<std::string_view, void*> entry(target::CpuKernel kernel) {
-  return {target::kCpuKernelNames.at(static_cast<size_t>(kernel)),
+std::pair<std::string_view, void*> entry(platform::CpuKernel kernel) {
+  return {platform::kCpuKernelNames.at(static_cast<size_t>(kernel)),
           reinterpret_cast<void*>(handle<kKernel>)};
 }
 
 }  // namespace
 
-std::map<std::string_view, void*> handlers() {
-  using enum target::CpuKernel;
+std::map<std::string_view, void*> handlers(Carrier carrier) {
+  carry = carrier;
+  using enum platform::CpuKernel;
   return {entry<matmul>(Matmul),
           entry<ragged_matmul>(RaggedMatmul),
           entry<convolve>(Convolve),

@@ -69,7 +69,7 @@ struct Attention {
   bool causal;
 };
 
-// csrc/cpu_kernels/vector is compiled once for each instruction set, into a table of this type.
+// vector/ is compiled once for each instruction set, into a table of this type.
 struct VectorKernels {
   void (*multiply)(const Product&);
   void (*convolve)(const Convolution&);

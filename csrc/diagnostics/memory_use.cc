@@ -1,23 +1,9 @@
-#include "diagnostics/metrics.h"
+#include "diagnostics/memory_use.h"
 
-#include <array>
-#include <vector>
+#include <algorithm>
 
-#include "runtime/backend.h"
-
-namespace tpu::runtime {
+namespace tpu::diagnostics {
 namespace {
-
-struct Mailbox {
-  std::mutex mutex;
-  std::vector<Report> reports;
-  std::atomic<void (*)(const Report&)> listener{nullptr};
-};
-
-Mailbox& mailbox() {
-  static auto& box = *new Mailbox;
-  return box;
-}
 
 void grow(MemoryUse::Amount& amount, int64_t by) {
   amount.current += by;
@@ -31,16 +17,6 @@ void shrink(MemoryUse::Amount& amount, int64_t by) {
 }
 
 }  // namespace
-
-Metrics& metrics() {
-  static Metrics counters;
-  return counters;
-}
-
-MemoryUse& MemoryUse::of(int device) {
-  static auto& devices = *new std::array<MemoryUse, kMostDevices>;
-  return devices.at(device);
-}
 
 void MemoryUse::allocate(int64_t bytes) {
   const std::scoped_lock lock(mutex_);
@@ -83,22 +59,4 @@ MemoryUse::Snapshot MemoryUse::snapshot() {
   return use_;
 }
 
-void report(Report::Kind kind, std::string text) {
-  const std::scoped_lock lock(mailbox().mutex);
-  mailbox().reports.push_back({kind, std::move(text)});
-}
-
-void deliver_reports() {
-  std::vector<Report> reports;
-  {
-    const std::scoped_lock lock(mailbox().mutex);
-    reports.swap(mailbox().reports);
-  }
-  for (const Report& each : reports) {
-    if (const auto listener = mailbox().listener.load()) listener(each);
-  }
-}
-
-void set_report_listener(void (*listener)(const Report&)) { mailbox().listener = listener; }
-
-}  // namespace tpu::runtime
+}  // namespace tpu::diagnostics

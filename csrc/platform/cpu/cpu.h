@@ -1,0 +1,35 @@
+#pragma once
+
+#include <map>
+
+#include "platform/platform.h"
+#include "platform/tpu/flash.h"
+
+namespace tpu::platform {
+
+// XLA FFI handlers, by the names of platform/cpu/kernel_calls.h.
+using CpuKernels = std::map<std::string_view, void*>;
+
+class Cpu final : public Platform {
+ public:
+  // `has_kernels` says whether those of platform/cpu/kernels are registered with the plugin.
+  Cpu(FlashKernels& flash, bool has_kernels) : flash_(flash), has_kernels_(has_kernels) {}
+
+  // Prepares XLA's own CPU plugin, and gives the options for its client.
+  static pjrt::Options prepare(const pjrt::Plugin& plugin);
+  // False if they are not wanted, or the plugin takes none.
+  static bool register_kernels(const pjrt::Plugin& plugin, const CpuKernels& kernels);
+
+  Capabilities capabilities() const override { return {.fuses_collectives = has_kernels_}; }
+  lower::Passes passes() const override;
+  pjrt::Options compiler_flags(const ir::Graph& graph) const override;
+  Hash fingerprint() const override;
+  void require_memory(int64_t bytes, const std::function<void()>& finish_work) const override;
+  void release_cached_memory() const override;
+
+ private:
+  FlashKernels& flash_;
+  bool has_kernels_;
+};
+
+}  // namespace tpu::platform

@@ -1,0 +1,67 @@
+// The choice among the platforms, and the start of one.
+#pragma once
+
+#include <map>
+
+#include "pjrt/client.h"
+#include "platform/cpu/cpu.h"
+#include "platform/tpu/compiler.h"
+
+namespace tpu::platform {
+
+// What the layers above know to be installed.
+struct Installation {
+  // The path of the plugin for "tpu", "cpu" or "cuda", where there is one.
+  std::map<std::string, std::string> plugins;
+  CpuKernels cpu_kernels;
+  FlashKernels::Exporter flash_exporter;
+};
+
+// A platform that has been started.
+struct Backend {
+  std::string name;
+  pjrt::Client client;
+  std::unique_ptr<const Platform> platform;
+  // Everything besides the program that decides what the compiler produces.
+  Hash fingerprint;
+  // Whether its devices were chosen for good, so that the process cannot become a rank any more.
+  bool has_claimed_devices = false;
+};
+
+class Platforms {
+ public:
+  explicit Platforms(diagnostics::Diagnostics& diagnostics)
+      : diagnostics_(diagnostics),
+        flash_(installation_.flash_exporter, diagnostics.reports),
+        tpu_(flash_) {}
+
+  // Before anything else is asked of it.
+  void install(Installation installation) { installation_ = std::move(installation); }
+
+  // These two start nothing. The name is "tpu", "cpu", "cuda" or the path of a plugin.
+  static std::string chosen_name();
+  static int devices_of_a_lone_process();
+  Backend start(const std::optional<Placement>& rank);
+
+  FlashKernels& flash() { return flash_; }
+  // For the text of programs, which needs no libtpu.
+  const Platform& tpu() const { return tpu_; }
+  // These two load libtpu. The verifier is null unless TORCH_TPU_VERIFY is set.
+  TpuCompiler& tpu_compiler(const std::string& slice);
+  TpuCompiler* verifier();
+
+ private:
+  // Throws, saying what to install, if the plugin is missing.
+  const std::string& plugin_path(const std::string& name) const;
+  pjrt::Client connect(const std::string& name, const std::optional<Placement>& rank) const;
+  std::unique_ptr<const Platform> platform_of(const pjrt::Client& client);
+
+  diagnostics::Diagnostics& diagnostics_;
+  Installation installation_;
+  FlashKernels flash_;
+  Tpu tpu_;
+  Mutex mutex_;
+  std::map<std::string, std::unique_ptr<TpuCompiler>> compilers_;
+};
+
+}  // namespace tpu::platform

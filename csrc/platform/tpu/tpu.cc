@@ -1,0 +1,32 @@
+#include "platform/tpu/tpu.h"
+
+#include "host/settings.h"
+#include "lower/expand.h"
+#include "platform/tpu/libtpu_variables.h"
+#include "platform/tpu/long_rows.h"
+
+namespace tpu::platform {
+
+void Tpu::claim_chips(const std::optional<Placement>& rank) {
+  TPU_REQUIRE(!host_chips().empty(),
+              "TORCH_TPU_PLATFORM is tpu, but this host has no TPU chips. Unset it to run on the "
+              "CPU, and set TORCH_TPU_VERIFY=v6e-1 to compile for a TPU as well");
+  if (rank) {
+    for (const auto& [name, value] : libtpu_variables(*rank, host_chips(), settings::text))
+      setenv(name.c_str(), value.c_str(), /*replace=*/1);
+  }
+  std::vector<Chip> wanted;
+  for (const int chip : visible_chips(host_chips(), settings::text))
+    wanted.push_back(host_chips()[chip]);
+  require_free(wanted);
+}
+
+lower::Passes Tpu::passes() const {
+  using namespace lower;
+  return between_common_passes(
+      {flash_.long_attention_pass(/*for_tpu=*/true),
+       rewriting("separate-long-rows", separate_long_rows),
+       rewriting("expand-long-products", ir::Op::Matmul, expand_long_matmul)});
+}
+
+}  // namespace tpu::platform

@@ -1,0 +1,23 @@
+#pragma once
+
+#include "diagnostics/memory_use.h"
+#include "runtime/cut_policy.h"
+#include "runtime/launch.h"
+#include "runtime/slot.h"
+
+namespace tpu::runtime {
+
+// The state of one device. Devices share no lock.
+struct Device {
+  Device(int index, diagnostics::Timeline& timeline) : index(index), cut_policy(index, timeline) {}
+
+  const int index;
+  // What has been recorded, and is yet to be launched.
+  PendingSlots pending;
+  CutPolicy cut_policy;
+  // What has been launched, and may be running.
+  LaunchQueue queue;
+  diagnostics::MemoryUse memory;
+};
+
+}  // namespace tpu::runtime

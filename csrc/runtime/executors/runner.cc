@@ -1,0 +1,68 @@
+#include "runtime/executors/runner.h"
+
+#include "collectives/alone.h"
+#include "runtime/executors/invocation.h"
+#include "runtime/runtime.h"
+#include "runtime/transfer.h"
+
+namespace tpu::runtime {
+
+using diagnostics::Timeline;
+using ir::Value;
+
+void Runner::keep(Device& device, Value value) {
+  device.pending.keep(device.index, std::move(value));
+}
+
+Value Runner::upload(Device& device, const void* source, ir::DType dtype, const ir::Dims& shape) {
+  return make_data(allocate_from_host(device, source, dtype, shape), dtype, shape, {},
+                   Data::Source::Host);
+}
+
+void Runner::download(const Value& value, void* destination) { copy_to_host(value, destination); }
+
+std::unique_ptr<Prepared> Runner::prepare(const Request& request) {
+  return std::make_unique<Invocation>(runtime_, request);
+}
+
+Value Runner::exchange(Device& device, collectives::Group& group, const std::vector<int>& members,
+                       const ir::Collective& collective, const Value& x) {
+  ir::Numbers ranks, devices;
+  for (const int member : members) {
+    ranks.push_back(group.ranks().at(member));
+    devices.push_back(group.device_id(member));
+  }
+  const programs::ProgramPtr program = runtime_.cache().find_or_compile(
+      collectives::recipe_of(collective, {x.dtype(), x.shape()}, ranks, devices),
+      str("a collective of ", x.shape()));
+  const AllocationPtr operand = padded_as(x.node(), x.shape());
+  runtime_.diagnostics.reports.deliver();
+
+  device.queue.make_room();
+  auto [buffers, done] = execute(*program, device, std::array{operand->buffer().get()}, {},
+                                 group.next_launch_id(devices));
+  ++runtime_.diagnostics.metrics.executions;
+  device.queue.push(std::make_shared<Launch>(program, std::move(done), pjrt::Buffer(),
+                                             std::vector<const ir::Node*>()));
+  const ir::Dims& shape = program->result_shapes[0];
+  return make_data(std::make_shared<Allocation>(std::move(buffers[0]), device, x.dtype(), shape),
+                   x.dtype(), shape, data_of(x.node()).pending_checks);
+}
+
+pjrt::Execution Runner::execute(const programs::Program& program, const Device& device,
+                                std::span<PJRT_Buffer* const> arguments,
+                                std::span<const int64_t> kept, int launch_id) const {
+  Timeline& timeline = runtime_.diagnostics.timeline;
+  const int64_t start = timeline.is_on() ? Timeline::now() : 0;
+  pjrt::Execution execution = program.executable.execute(
+      runtime_.pjrt_device(device.index), arguments, program.result_shapes.size(), kept, launch_id);
+  if (start != 0) {
+    execution.done.on_ready(
+        [&timeline, start, index = device.index, name = "program " + program.key.hex()] {
+          timeline.add({diagnostics::Track::Executions, name, index, start, Timeline::now()});
+        });
+  }
+  return execution;
+}
+
+}  // namespace tpu::runtime
