@@ -10,7 +10,7 @@ import torch.distributed as dist
 from support import run_python
 
 from torch_tpu.__main__ import main
-from torch_tpu._arguments import positive
+from torch_tpu._cli.arguments import positive
 from torch_tpu._planner import models
 
 

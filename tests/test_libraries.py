@@ -13,7 +13,7 @@ from support import EXACT, SMOL, counting, to_host
 from tiny_models import tokens
 from torch.testing import assert_close
 
-from torch_tpu import _imports
+from torch_tpu._patches import imports
 
 # Other tests compile these architectures for a TPU.
 pytestmark = pytest.mark.usefixtures("unverified")
@@ -202,7 +202,7 @@ def test_flux_draws_the_cpus_picture_eager_and_compiled(fresh_dynamo):
 def test_a_library_that_has_changed_still_imports(monkeypatch, tmp_path):
     pathlib.Path(tmp_path, "changed_library.py").write_text("answer = 1")
     monkeypatch.syspath_prepend(tmp_path)
-    _imports.when_imported("changed_library", lambda module: module.gone)
+    imports.when_imported("changed_library", lambda module: module.gone)
     with pytest.warns(UserWarning, match="could not adapt this version of changed_library"):
         import changed_library
     assert isinstance(changed_library, types.ModuleType) and changed_library.answer == 1

@@ -6,9 +6,8 @@ import sys
 
 def main() -> int:
     try:
-        from torch_tpu import _cache, _doctor
-        from torch_tpu._compat import command as _compat
-        from torch_tpu._planner import command as _plan
+        from torch_tpu._cli import cache, doctor, plan
+        from torch_tpu._cli.compat import command as compat
     except ImportError as error:
         print(f"torch-tpu: {error}", file=sys.stderr)
         return 2
@@ -19,12 +18,14 @@ def main() -> int:
     def add(name: str, summary: str) -> argparse.ArgumentParser:
         return commands.add_parser(name, help=summary, description=summary)
 
-    doctor = add("doctor", "describe this installation and check that it works, for a bug report")
-    doctor.set_defaults(run=lambda _: _doctor.run())
-    plan = add("plan", "compile a language model for a TPU slice, and tell whether it fits")
-    cache = add("cache", "show or clear the disk cache of compiled programs")
-    compat = add("compat", "compare models or a test suite with the CPU, and write tickets")
-    for command, module in ((plan, _plan), (cache, _cache), (compat, _compat)):
+    check = add("doctor", "describe this installation and check that it works, for a bug report")
+    check.set_defaults(run=lambda _: doctor.run())
+    for name, module, summary in (
+        ("plan", plan, "compile a language model for a TPU slice, and tell whether it fits"),
+        ("cache", cache, "show or clear the disk cache of compiled programs"),
+        ("compat", compat, "compare models or a test suite with the CPU, and write tickets"),
+    ):
+        command = add(name, summary)
         module.add_arguments(command)
         command.set_defaults(run=module.run)
     options = parser.parse_args()

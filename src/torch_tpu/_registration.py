@@ -9,6 +9,8 @@ import warnings
 import torch
 from torch.utils import backend_registration
 
+from torch_tpu import _moved
+
 # Where each platform's PJRT plugin lies in its wheel.
 _PLUGINS = {
     "cpu": ["xla_plugins/xla_cpu_pjrt/xla_cpu_pjrt.so"],
@@ -52,28 +54,31 @@ def add_device() -> None:
     try:
         from torch_tpu import _C
     except ImportError as error:
-        from torch_tpu import _unavailable
+        from torch_tpu._api import unavailable
 
         if not prefers_gpu:
-            _unavailable.register(str(error))
+            unavailable.register(str(error))
         return
     if prefers_gpu and not _C.find_chips():
         return
 
-    from torch_tpu import _compile, _device, _distributed, _imports, _libraries, _precision
+    from torch_tpu import _compile, _distributed
+    from torch_tpu._api import device
+    from torch_tpu._patches import imports, libraries
+    from torch_tpu._patches.torch import precision
 
     _C.register_backend(find_plugins(), *_flash_exporter())
     backend_registration.rename_privateuse1_backend("tpu")
-    torch._register_device_module("tpu", _device)
+    torch._register_device_module("tpu", device)
     backend_registration.generate_methods_for_privateuse1_backend(for_storage=True)
     torch.set_autocast_dtype("tpu", torch.bfloat16)
     _distributed.register()
-    _precision.accumulate_losses_in_float32()
+    precision.accumulate_losses_in_float32()
     _compile.trace_grouped_mm_in_any_dtype()
     _compile.take_over_from_inductor()
-    _imports.when_imported("torch.nn.attention.flex_attention", _compile.allow_flex_attention)
-    for module, adapt in _libraries.ADAPTERS.items():
-        _imports.when_imported(module, adapt)
+    imports.when_imported("torch.nn.attention.flex_attention", _compile.allow_flex_attention)
+    for module, adapt in libraries.ADAPTERS.items():
+        imports.when_imported(module, adapt)
     atexit.register(_C.shut_down)
 
 
@@ -88,6 +93,7 @@ def require_device() -> None:
 @functools.cache
 def register() -> None:
     """Never raises: that would break `import torch` for programs that want no TPU."""
+    _moved.install()
     try:
         add_device()
     except Exception as error:

@@ -1,3 +1,3 @@
-from torch_tpu._public.pallas import jax_op
+from torch_tpu._api.submodules.pallas import jax_op
 
 __all__ = ["jax_op"]

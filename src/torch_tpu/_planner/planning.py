@@ -15,7 +15,8 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import HashStore
 
-from torch_tpu import _C, _memory
+from torch_tpu import _C
+from torch_tpu._api.memory import memory_allocated
 from torch_tpu._planner import stand_ins, targets
 from torch_tpu._planner.report import Collective, Memory, Plan
 from torch_tpu._planner.targets import Target
@@ -83,7 +84,7 @@ def rehearsing(target: Target, job: Job) -> Iterator[None]:
 def rehearse(job: Job) -> Rehearsed:
     """Of the second step, since the first makes optimiser states and caches."""
     gc.collect()
-    before = _memory.memory_allocated()
+    before = memory_allocated()
     step, *arguments = stand_ins.copy_to_device((job.step, *job.arguments))
     if job.prepare:
         prepared = job.prepare(*arguments)
@@ -91,7 +92,7 @@ def rehearse(job: Job) -> Rehearsed:
             arguments = list(prepared) if isinstance(prepared, tuple | list) else [prepared]
     step(*arguments)
     gc.collect()
-    kept = _memory.memory_allocated() - before
+    kept = memory_allocated() - before
     _C.take_rehearsal_log()
     result = step(*arguments)
     _C.cut()

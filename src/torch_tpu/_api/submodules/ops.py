@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from torch_tpu import _attention
+from torch_tpu._api.attention import attend
 
 __all__ = ["ragged_dot", "ragged_dot_weight_grad", "splash_sdpa"]
 
@@ -95,5 +95,5 @@ def splash_sdpa(
     segments = segment_ids if isinstance(segment_ids, (tuple, list)) else (segment_ids, segment_ids)
     factor = 1 / math.sqrt(q.shape[3]) if scale is None else scale
     output: torch.Tensor
-    output, _ = _attention.attend(q, k, v, *segments, factor, behind, 0 if is_causal else ahead)
+    output, _ = attend(q, k, v, *segments, factor, behind, 0 if is_causal else ahead)
     return output

@@ -11,8 +11,8 @@ from collections.abc import Mapping
 
 import torch
 
-from torch_tpu._compat.channel import Outcome
-from torch_tpu._compat.culprit import Cause
+from torch_tpu._cli.compat.channel import Outcome
+from torch_tpu._cli.compat.culprit import Cause
 
 _MOST_CASES_SHOWN = 20
 

@@ -10,7 +10,8 @@ from typing import Any
 
 import torch
 
-from torch_tpu import _C, _random
+from torch_tpu import _C
+from torch_tpu._api import random
 
 _may_overshoot = contextvars.ContextVar("may_overshoot", default=False)
 
@@ -60,13 +61,13 @@ def _late_check(general: Any) -> Any:
 
         def __call__(self, *args: Any, **kwargs: Any) -> Any:
             if self._device.type == "tpu":
-                self._random_states.append(_random.get_rng_state(self._device))
+                self._random_states.append(random.get_rng_state(self._device))
             return super().__call__(*args, **kwargs)
 
         def finish(self) -> Any:
             undone = super().finish()
             if undone and self._random_states:
-                _random.set_rng_state(self._random_states[0], self._device)
+                random.set_rng_state(self._random_states[0], self._device)
             return undone
 
     return DeferredStopCheck

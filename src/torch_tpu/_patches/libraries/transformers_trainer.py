@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from torch_tpu import _random
+from torch_tpu._api import random
 
 
 def _file(trainer: Any, folder: str) -> pathlib.Path:
@@ -21,14 +21,14 @@ def adapt(module: Any) -> None:
     def save_ours_too(self: Any, output_dir: str) -> None:
         save(self, output_dir)
         if self.args.device.type == "tpu":
-            torch.save(_random.get_rng_state(), _file(self, output_dir))
+            torch.save(random.get_rng_state(), _file(self, output_dir))
 
     @functools.wraps(load)
     def load_ours_too(self: Any, checkpoint: str | None) -> None:
         load(self, checkpoint)
         # A checkpoint from another device, or from an earlier release, has none.
         if checkpoint and self.args.device.type == "tpu" and _file(self, checkpoint).exists():
-            _random.set_rng_state(torch.load(_file(self, checkpoint), weights_only=True))
+            random.set_rng_state(torch.load(_file(self, checkpoint), weights_only=True))
 
     module.Trainer._save_rng_state, module.Trainer._load_rng_state = save_ours_too, load_ours_too
 

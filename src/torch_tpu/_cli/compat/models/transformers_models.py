@@ -10,7 +10,7 @@ import torch
 import transformers as hf
 from transformers.models.auto import modeling_auto
 
-from torch_tpu._compat import shrink, subject
+from torch_tpu._cli.compat.models import shrink, subject
 
 # An architecture is run with the first of its heads that works on the CPU. Each holds the base.
 _HEADS = ("SEQ_TO_SEQ_CAUSAL_LM_", "SPEECH_SEQ_2_SEQ_", "CAUSAL_LM_", "IMAGE_TEXT_TO_TEXT_")

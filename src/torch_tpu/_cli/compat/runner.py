@@ -15,8 +15,8 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from torch_tpu._compat.channel import DESCRIPTOR, Outcome
-from torch_tpu._compat.culprit import Cause
+from torch_tpu._cli.compat.channel import DESCRIPTOR, Outcome
+from torch_tpu._cli.compat.culprit import Cause
 
 # Collecting a large suite takes longer than any of its tests may.
 _SECONDS_TO_START = 1800

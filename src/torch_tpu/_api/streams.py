@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import torch
 
-from torch_tpu._index import Device, device_index
+from torch_tpu._api.index import Device, device_index
 
 
 class Stream(torch.Stream):

@@ -13,7 +13,9 @@ from collections.abc import Callable
 
 import torch
 
-from torch_tpu import _C, _cache, _device, _distributed, _registration
+from torch_tpu import _C, _distributed, _registration
+from torch_tpu._api import device
+from torch_tpu._cli import cache
 
 _PACKAGES = ("open-torch-tpu", "torch", "libtpu", "xla-cpu-pjrt", "jax", "transformers")
 _SETTINGS = ("TORCH_TPU_", "TPU_", "LIBTPU_", "XLA_")
@@ -37,7 +39,7 @@ def _chips() -> str:
 def _cache_use() -> str:
     try:
         directory = _C.cache_directory()
-        return _cache.describe(directory) if directory else "off"
+        return cache.describe(directory) if directory else "off"
     except (OSError, RuntimeError) as error:
         return str(error)
 
@@ -49,8 +51,8 @@ def _start() -> str:
             "then install one"
         )
     _registration.require_device()
-    _device.init()
-    return f"platform {_C.platform()}, {_device.device_count()} x {_device.get_device_name()}"
+    device.init()
+    return f"platform {_C.platform()}, {device.device_count()} x {device.get_device_name()}"
 
 
 def _ops() -> str:
@@ -66,18 +68,18 @@ def _ops() -> str:
 
 def _donation() -> str:
     x = torch.zeros(1 << 20).to("tpu")
-    _device.reset_peak_memory_stats()
-    before = _device.memory_allocated()
+    device.reset_peak_memory_stats()
+    before = device.memory_allocated()
     x.add_(1)
-    _device.synchronize()
-    if (extra := _device.max_memory_allocated() - before) >= x.nbytes:
+    device.synchronize()
+    if (extra := device.max_memory_allocated() - before) >= x.nbytes:
         raise RuntimeError(f"an update in place took {extra} more bytes")
     torch.testing.assert_close(x.cpu(), torch.ones(1 << 20))
     return "an update in place reused its buffer"
 
 
 def _collective() -> str:
-    count = _device.device_count()
+    count = device.device_count()
     if count == 1:
         raise _NotPossible("it takes two devices")
     store = torch._C._distributed_c10d.HashStore()

@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from torch_tpu._compat.culprit import Cause
+from torch_tpu._cli.compat.culprit import Cause
 
 DESCRIPTOR = "_TPU_COMPAT_CHANNEL"
 

@@ -13,8 +13,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from torch_tpu import _C
-from torch_tpu._compile import constant, export_stablehlo
-from torch_tpu._execution import (
+from torch_tpu._api.execution import (
     EagerMode,
     eager_mode,
     get_eager_mode,
@@ -22,8 +21,8 @@ from torch_tpu._execution import (
     platform,
     set_eager_mode,
 )
-from torch_tpu._index import Device, device_index
-from torch_tpu._memory import (
+from torch_tpu._api.index import Device, device_index
+from torch_tpu._api.memory import (
     empty_cache,
     max_memory_allocated,
     max_memory_reserved,
@@ -34,8 +33,8 @@ from torch_tpu._memory import (
     reset_accumulated_memory_stats,
     reset_peak_memory_stats,
 )
-from torch_tpu._planner.api import plan
-from torch_tpu._random import (
+from torch_tpu._api.planner import plan
+from torch_tpu._api.random import (
     default_generators,
     get_rng_state,
     get_rng_state_all,
@@ -47,7 +46,7 @@ from torch_tpu._random import (
     set_rng_state,
     set_rng_state_all,
 )
-from torch_tpu._streams import (
+from torch_tpu._api.streams import (
     Event,
     Stream,
     current_stream,
@@ -56,6 +55,7 @@ from torch_tpu._streams import (
     stream,
     synchronize,
 )
+from torch_tpu._compile import constant, export_stablehlo
 
 __all__ = [
     "EagerMode",
@@ -107,7 +107,7 @@ __all__ = [
 ]
 
 # Makes this a package, so that `import torch.tpu.pallas` works.
-__path__ = [os.path.join(os.path.dirname(__file__), "_public")]
+__path__ = [os.path.join(os.path.dirname(__file__), "submodules")]
 _SUBMODULES = ("distributed", "ops", "pallas")
 
 _prepared = False

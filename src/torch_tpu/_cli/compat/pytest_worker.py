@@ -8,8 +8,8 @@ import torch
 from _pytest.runner import runtestprotocol
 
 from torch_tpu import _C
-from torch_tpu._compat import culprit
-from torch_tpu._compat.channel import Channel, Outcome
+from torch_tpu._cli.compat import culprit
+from torch_tpu._cli.compat.channel import Channel, Outcome
 
 
 class _Plugin:

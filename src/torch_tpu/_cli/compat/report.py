@@ -3,7 +3,7 @@
 import collections
 from collections.abc import Mapping
 
-from torch_tpu._compat.channel import Outcome
+from torch_tpu._cli.compat.channel import Outcome
 
 _COLUMNS = ("passed", "fell back", "failed", "no reference", "skipped")
 

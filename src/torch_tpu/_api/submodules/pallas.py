@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from torch_tpu import _imports
+from torch_tpu._patches import imports
 
 __all__ = ["jax_op"]
 
@@ -18,7 +18,7 @@ def _keep_off_the_chips(jax: Any) -> None:
         jax.config.update("jax_platforms", "cpu")
 
 
-_imports.when_imported("jax", _keep_off_the_chips)
+imports.when_imported("jax", _keep_off_the_chips)
 
 
 def jax_op(

@@ -5,7 +5,7 @@ import pathlib
 import sys
 
 from torch_tpu import _registration
-from torch_tpu._arguments import positive
+from torch_tpu._cli.arguments import positive
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _run_cases(options: argparse.Namespace, folder: pathlib.Path) -> bool:
-    from torch_tpu._compat import report, runner, tickets
+    from torch_tpu._cli.compat import report, runner, tickets
 
     journal = runner.Journal(folder / f"{options.action}.jsonl")
     done = {
@@ -38,7 +38,7 @@ def _run_cases(options: argparse.Namespace, folder: pathlib.Path) -> bool:
         for case, outcome in journal.outcomes.items()
         if options.again != "all" and not (options.again and outcome.cause)
     }
-    command = [f"torch_tpu._compat.{options.action}_worker", *options.cases]
+    command = [f"torch_tpu._cli.compat.{options.action}_worker", *options.cases]
     workers = runner.Runner(command, folder / f"{options.action}.log", options.timeout)
     cases = workers.run(lambda case: case not in done, journal, options.jobs)
     if not cases:
@@ -54,7 +54,7 @@ def _run_cases(options: argparse.Namespace, folder: pathlib.Path) -> bool:
 
 def run(options: argparse.Namespace) -> int:
     """Gives 0 if nothing failed, 1 if something did, and 2 on an error."""
-    from torch_tpu._compat.tickets import Tickets
+    from torch_tpu._cli.compat.tickets import Tickets
 
     folder = pathlib.Path(options.out).expanduser().absolute()
     try:

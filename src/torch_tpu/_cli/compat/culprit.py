@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from torch_tpu import _C
-from torch_tpu._compat import script
+from torch_tpu._cli.compat import script
 
 _TIES = ("aten::sort", "aten::topk", "aten::kthvalue", "aten::median", "aten::mode")
 

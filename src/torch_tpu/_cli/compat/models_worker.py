@@ -12,9 +12,9 @@ from typing import Any
 import torch
 
 from torch_tpu import _C
-from torch_tpu._compat import culprit
-from torch_tpu._compat.channel import Channel, Outcome
-from torch_tpu._compat.subject import Results, Subject
+from torch_tpu._cli.compat import culprit
+from torch_tpu._cli.compat.channel import Channel, Outcome
+from torch_tpu._cli.compat.models.subject import Results, Subject
 
 LIBRARIES = ("transformers", "diffusers")
 _TOLERANCE = 1e-3
@@ -24,7 +24,7 @@ _JITTER, _SENSITIVITY = 1e-6, 4
 
 
 def _library(name: str) -> Any:
-    return importlib.import_module(f"torch_tpu._compat.{name}_models")
+    return importlib.import_module(f"torch_tpu._cli.compat.models.{name}_models")
 
 
 def prepare(case: str) -> tuple[Subject, Results]:

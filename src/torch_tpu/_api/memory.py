@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from torch_tpu._index import Device, device_index
+from torch_tpu._api.index import Device, device_index
 
 
 def memory_stats(device: Device = None) -> dict[str, Any]:

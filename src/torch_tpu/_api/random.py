@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from torch_tpu import _C
-from torch_tpu._index import Device, device_index
+from torch_tpu._api.index import Device, device_index
 
 
 class _DefaultGenerators(Sequence[torch.Generator]):

@@ -9,7 +9,7 @@ import traceback
 import torch
 
 from torch_tpu import _registration
-from torch_tpu._arguments import positive
+from torch_tpu._cli.arguments import positive
 
 _DTYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
 

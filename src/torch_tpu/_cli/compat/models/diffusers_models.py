@@ -9,7 +9,7 @@ from typing import Any
 import diffusers
 import torch
 
-from torch_tpu._compat import shrink, subject
+from torch_tpu._cli.compat.models import shrink, subject
 
 _BATCH, _LENGTH = 1, 6
 _CHANNELS = re.compile(r"(.*_)?block_out_channels|base_dim|(model|base|nf)_channels")

@@ -1,6 +1,6 @@
 """Help for other libraries: one module for each, applied when that library is imported."""
 
-from torch_tpu._libraries import (
+from torch_tpu._patches.libraries import (
     accelerate,
     lightning,
     safetensors,

@@ -1,0 +1,1 @@
+"""Builds a small random model of each architecture of a library."""

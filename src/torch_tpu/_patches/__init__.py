@@ -1,0 +1,1 @@
+"""Changes to torch and to other libraries."""
