@@ -1,4 +1,4 @@
-"""From Dynamo's graph, through AOTAutograd and its cache, to plans."""
+"""From Dynamo's graph, through AOTAutograd and its cache, to schedules."""
 
 import collections
 import contextvars
@@ -18,27 +18,27 @@ from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._inductor.output_code import OutputCode
 from torch.utils.checkpoint import CheckpointPolicy
 
-from torch_tpu._compile import planning
-from torch_tpu._compile.plan import Flags, Plan
+from torch_tpu._compile import segmenting
+from torch_tpu._compile.schedule import Flags, Schedule
 
 # Google's backend has these. Here the runtime chooses buckets, and compiles at the first call.
 _IGNORED_OPTIONS = ("async_compile", "bucket_size", "num_dynamic_buckets")
 
-# A plan is cached without its flags, and AOTAutograd has no way to pass them on.
+# A schedule is cached without its flags, and AOTAutograd has no way to pass them on.
 _flags: contextvars.ContextVar[Flags] = contextvars.ContextVar("flags")
 
 
 @dataclasses.dataclass
-class _CompiledPlan(OutputCode):
-    plan: Plan
+class _CompiledSchedule(OutputCode):
+    schedule: Schedule
     # A field, since AOTAutograd's wrappers copy only the attributes of the instance.
     _boxed_call: bool = True
 
     def __call__(self, inputs: Sequence[Any]) -> Any:
-        return self.plan.run(inputs)  # type: ignore[arg-type]
+        return self.schedule.run(inputs)  # type: ignore[arg-type]
 
     def post_compile(self, *_: Any, **__: Any) -> None:
-        self.plan.prepare(_flags.get())
+        self.schedule.prepare(_flags.get())
 
     def prepare_for_serialization(self) -> None:
         pass
@@ -59,7 +59,7 @@ def _stop_replay_on_merged_inputs(graph: torch.fx.GraphModule, outputs: list[Any
             outputs[i] = dataclasses.replace(output, view_meta_sequence=None)
 
 
-def _compile(graph: torch.fx.GraphModule, _: Any, *, is_backward: bool) -> _CompiledPlan:
+def _compile(graph: torch.fx.GraphModule, _: Any, *, is_backward: bool) -> _CompiledSchedule:
     # AOTAutograd refuses `retain_graph` once it has offered saved tensors for reuse. The runtime
     # needs no such offer, since it sees for itself what is no longer referred to.
     metadata = getattr(torch._guards.TracingContext.try_get(), "fw_metadata", None)
@@ -67,22 +67,22 @@ def _compile(graph: torch.fx.GraphModule, _: Any, *, is_backward: bool) -> _Comp
         metadata.bw_donated_idxs.clear()
     if metadata and not is_backward:
         _stop_replay_on_merged_inputs(graph, metadata.output_info)
-    compiled = _CompiledPlan(planning.plan(graph, is_backward))
+    compiled = _CompiledSchedule(segmenting.to_schedule(graph, is_backward))
     compiled.post_compile()
     return compiled
 
 
 def _compiler(is_backward: bool) -> SerializableAOTDispatchCompiler:
     return SerializableAOTDispatchCompiler(
-        _CompiledPlan, functools.partial(_compile, is_backward=is_backward)
+        _CompiledSchedule, functools.partial(_compile, is_backward=is_backward)
     )
 
 
 def _partition(joint: torch.fx.GraphModule, inputs: Any, **keywords: Any) -> Any:
     # PyTorch can replay random numbers for its own devices only, so checkpointing keeps ours.
     for node in joint.graph.nodes:
-        if "recompute" in node.meta and planning.is_random(node):
-            for kept in (node, *planning.items_of(node)):
+        if "recompute" in node.meta and segmenting.is_random(node):
+            for kept in (node, *segmenting.items_of(node)):
                 kept.meta["recompute"] = CheckpointPolicy.MUST_SAVE
     return min_cut_rematerialization_partition(joint, inputs, **keywords)
 

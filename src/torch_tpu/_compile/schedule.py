@@ -1,4 +1,4 @@
-"""Runs a graph. A plan holds only what can be pickled, since PyTorch's cache stores it."""
+"""Runs a graph. A schedule holds only what can be pickled, since PyTorch's cache stores it."""
 
 import dataclasses
 import functools
@@ -110,7 +110,7 @@ class DeviceSegment(Segment):
 
 
 @dataclasses.dataclass
-class Plan:
+class Schedule:
     """The first registers hold the inputs, and the next ones the constants."""
 
     constants: list[Any]
@@ -119,7 +119,7 @@ class Plan:
     segments: list[Segment]
     outputs: list[Any]
     # What runs under spmd_safe instead, if the graph has collectives.
-    fused: "Plan | None" = None
+    fused: "Schedule | None" = None
 
     def prepare(self, flags: Flags) -> None:
         if self.fused:

@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_leaves
 
 from torch_tpu import _C
 from torch_tpu._compile import recording_ops
-from torch_tpu._compile.plan import DeviceSegment, Plan, Register, Segment, Step
+from torch_tpu._compile.schedule import DeviceSegment, Register, Schedule, Segment, Step
 
 aten = torch.ops.aten
 _PURE_OPERATORS = ("flex_attention", "flex_attention_backward")
@@ -71,7 +71,7 @@ def _takes_strides(node: Node) -> bool:
     return isinstance(node.target, OpOverload) and "as_strided" in node.target.name()
 
 
-# These three are steps of plans.
+# These three are steps of schedules.
 
 
 def with_strides(x: torch.Tensor, strides: list[int]) -> torch.Tensor:
@@ -251,7 +251,7 @@ def _step(node: Node, number: dict[Node, int]) -> Step:
     return Step(target, arguments, number[node], frames)
 
 
-def plan(module: GraphModule, is_backward: bool, fuse: bool = False) -> Plan:
+def to_schedule(module: GraphModule, is_backward: bool, fuse: bool = False) -> Schedule:
     graph = torch.fx.Graph()
     graph.output(graph.graph_copy(module.graph, {})).meta = module.graph.output_node().meta
     constants = [node for node in graph.nodes if node.op == "get_attr"]
@@ -302,7 +302,7 @@ def plan(module: GraphModule, is_backward: bool, fuse: bool = False) -> Plan:
     results: Any = map_arg(graph.output_node().args[0], lambda node: _reference(node, number))
     computed = sum(node.op == "call_function" for node in graph.nodes)
     has_collectives = any(map(_is_collective, graph.nodes))
-    fused = plan(module, is_backward, fuse=True) if has_collectives and not fuse else None
-    return Plan(
+    fused = to_schedule(module, is_backward, fuse=True) if has_collectives and not fuse else None
+    return Schedule(
         [node.meta["constant"] for node in constants], computed, segments, list(results), fused
     )
