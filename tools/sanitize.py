@@ -8,7 +8,13 @@ import sys
 import tempfile
 
 ROOT = pathlib.Path(__file__).parents[1]
-SLICE = [f"tests/test_{name}.py" for name in ("pitfalls", "views", "errors", "fuzz", "cpu_kernels")]
+SLICE = [
+    "tests/tensor/test_semantics.py",
+    "tests/tensor/test_views.py",
+    "tests/ops/test_errors_and_fallback.py",
+    "tests/tensor/test_random_programs.py",
+    "tests/platform/test_cpu_kernels.py",
+]
 SETTINGS = {
     "TPU_SKIP_MDS_QUERY": "1",
     "TORCH_TPU_PLATFORM": "cpu",

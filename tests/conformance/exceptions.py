@@ -78,7 +78,7 @@ def singular_values_and_old_product(result, given, sample):
     return singular_values_and_product((result[0], result[1], result[2].mH), given, sample)
 
 
-RANDOM = "The result is random. tests/test_random.py checks its distribution."
+RANDOM = "The result is random. tests/ops/test_random.py checks its distribution."
 TIES = "Which of several equal elements is indexed is unspecified."
 
 # A reason, what is compared instead, and the entries.

@@ -1,4 +1,4 @@
-"""torch.compile, on small functions. test_compile_models.py has the models."""
+"""torch.compile, on small functions. test_compiled_models.py has the models."""
 
 import functools
 

@@ -16,7 +16,7 @@ from support import SMOL
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("quick_children")]
 
-EXAMPLES = pathlib.Path(__file__).parents[1] / "examples"
+EXAMPLES = pathlib.Path(__file__).parents[2] / "examples"
 NOT_EXAMPLES = {"common.py", "generate.py"}  # The second is the demo, in test_generate.py.
 MODES = [pytest.param([], id="eager"), pytest.param(["--compile"], id="compiled")]
 

@@ -41,11 +41,11 @@ def test_the_core_by_itself(tmp_path):
     subprocess.run([BUILD / "core_test", tmp_path], env=settings, check=True, timeout=600)
 
 
-def test_the_pitfalls_on_a_device_as_strict_as_a_tpu():
+def test_tensor_semantics_on_a_device_as_strict_as_a_tpu():
     script = "import sys, pytest; sys.exit(pytest.main(['-q', sys.argv[1]]))"
-    pitfalls = pathlib.Path(__file__).with_name("test_pitfalls.py")
+    semantics = pathlib.Path(__file__).parents[1] / "tensor" / "test_semantics.py"
     settings = {"TORCH_TPU_PLATFORM": STRICT_PLUGIN, "TORCH_TPU_VERIFY": "off"}
-    child = run_python(script, pitfalls, check=False, **settings)
+    child = run_python(script, semantics, check=False, **settings)
     assert child.returncode == 0, child.stdout[-4000:]
 
 

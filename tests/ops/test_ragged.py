@@ -1,3 +1,5 @@
+import pathlib
+
 import pytest
 import torch
 from support import compare, counting, padding, run_python
@@ -43,12 +45,12 @@ def test_narrow_floats(dtype):
 def test_without_cpu_kernels():
     script = """
     import sys
-    sys.path.insert(0, sys.argv[1])
+    sys.path[:0] = sys.argv[1:]
     from test_ragged import SIZES, assert_matches
     assert_matches(SIZES, 50)
     assert_matches([0, 0], 3, transposed=True)
     """
-    run_python(script, __file__.rpartition("/")[0], TORCH_TPU_CPU_KERNELS=0)
+    run_python(script, *pathlib.Path(__file__).parents[:2], TORCH_TPU_CPU_KERNELS=0)
 
 
 def test_compiled_in_float32(fresh_dynamo, unverified):

@@ -11,7 +11,7 @@ from support import SMOL, counting, run_python
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 PROMPT = "The future of AI is"
-DEMO = pathlib.Path(__file__).parents[1] / "examples" / "generate.py"
+DEMO = pathlib.Path(__file__).parents[2] / "examples" / "generate.py"
 
 
 def load(device):

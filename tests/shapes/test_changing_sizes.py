@@ -98,7 +98,7 @@ def test_a_second_process_compiles_nothing_for_a_new_prompt_length(tmp_path):
             model.generate(ids, min_new_tokens=6, max_new_tokens=6).cpu()
         print(torch.tpu.metrics()["compilations"])
     """
-    settings = {"TORCH_TPU_CACHE_DIR": tmp_path, "PYTHONPATH": pathlib.Path(__file__).parent}
+    settings = {"TORCH_TPU_CACHE_DIR": tmp_path, "PYTHONPATH": pathlib.Path(__file__).parents[1]}
     assert int(run_python(script, 40, 50, **settings).stdout) > 0
     assert int(run_python(script, 57, **settings).stdout) == 0
 

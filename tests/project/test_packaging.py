@@ -9,7 +9,7 @@ import pytest
 import torch
 from support import run_python
 
-ROOT = pathlib.Path(__file__).parents[1]
+ROOT = pathlib.Path(__file__).parents[2]
 
 ANOTHER_TORCH = """
     import importlib, warnings, torch

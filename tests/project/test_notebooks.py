@@ -8,7 +8,7 @@ from support import run_python
 
 pytestmark = pytest.mark.slow
 
-NOTEBOOKS = pathlib.Path(__file__).parents[1] / "notebooks"
+NOTEBOOKS = pathlib.Path(__file__).parents[2] / "notebooks"
 CLAIMS = {
     "first_steps": "loss.item() < 0.05",
     "compiling": "new_programs[-1] <= 4 and len(times) == 3",

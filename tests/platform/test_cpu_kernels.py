@@ -63,7 +63,7 @@ def test_plain_stablehlo_generates_the_same_tokens(tmp_path):
         actual = model.to("tpu").generate(ids.to("tpu"), max_new_tokens=8)
         assert torch.equal(actual.cpu(), expected)
     """
-    here = pathlib.Path(__file__).parent
+    here = pathlib.Path(__file__).parents[1]
     run_python(script, PYTHONPATH=here, TORCH_TPU_CPU_KERNELS=0, TORCH_TPU_DUMP_DIR=tmp_path)
     programs = [file.read_text() for file in tmp_path.iterdir()]
     assert programs and not any("custom_call" in text for text in programs)
