@@ -62,10 +62,8 @@ def add_device() -> None:
     if prefers_gpu and not _C.find_chips():
         return
 
-    from torch_tpu import _compile, _distributed
+    from torch_tpu import _distributed, _patches
     from torch_tpu._api import device
-    from torch_tpu._patches import imports, libraries
-    from torch_tpu._patches.torch import precision
 
     _C.register_backend(find_plugins(), *_flash_exporter())
     backend_registration.rename_privateuse1_backend("tpu")
@@ -73,12 +71,7 @@ def add_device() -> None:
     backend_registration.generate_methods_for_privateuse1_backend(for_storage=True)
     torch.set_autocast_dtype("tpu", torch.bfloat16)
     _distributed.register()
-    precision.accumulate_losses_in_float32()
-    _compile.trace_grouped_mm_in_any_dtype()
-    _compile.take_over_from_inductor()
-    imports.when_imported("torch.nn.attention.flex_attention", _compile.allow_flex_attention)
-    for module, adapt in libraries.ADAPTERS.items():
-        imports.when_imported(module, adapt)
+    _patches.install()
     atexit.register(_C.shut_down)
 
 

@@ -1,19 +1,16 @@
 """Libraries around Transformers, unchanged, on small random models."""
 
 import copy
-import pathlib
-import types
+import importlib
 
 import pytest
 import safetensors.torch
 import tiny_models
 import torch
 import transformers as hf
-from support import EXACT, SMOL, counting, to_host
+from support import EXACT, EXPERTS_REPOSITORY, SMOL, counting, to_host
 from tiny_models import tokens
 from torch.testing import assert_close
-
-from torch_tpu._patches import imports
 
 # Other tests compile these architectures for a TPU.
 pytestmark = pytest.mark.usefixtures("unverified")
@@ -130,9 +127,10 @@ def test_sft_trainer_follows_the_cpu(tmp_path):
     assert actual == pytest.approx(losses(reference, bf16=False, use_cpu=True), rel=1e-4)
 
 
+@pytest.mark.parametrize("package", ["lightning", "pytorch_lightning"])
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
-def test_lightning_trains_as_on_the_cpu(precision, tmp_path):
-    import lightning
+def test_lightning_trains_as_on_the_cpu(precision, package, tmp_path):
+    lightning = importlib.import_module(package)
 
     class Regression(lightning.LightningModule):
         def __init__(self):
@@ -199,10 +197,13 @@ def test_flux_draws_the_cpus_picture_eager_and_compiled(fresh_dynamo):
     assert grown["programs"] == 0
 
 
-def test_a_library_that_has_changed_still_imports(monkeypatch, tmp_path):
-    pathlib.Path(tmp_path, "changed_library.py").write_text("answer = 1")
-    monkeypatch.syspath_prepend(tmp_path)
-    imports.when_imported("changed_library", lambda module: module.gone)
-    with pytest.warns(UserWarning, match="could not adapt this version of changed_library"):
-        import changed_library
-    assert isinstance(changed_library, types.ModuleType) and changed_library.answer == 1
+def test_experts_are_offered_to_kernels_that_ask_for_them():
+    import kernels
+
+    experts = tiny_models.qwen3_moe().model.layers[0].mlp.experts
+    assert experts.kernel_layer_name == "Experts" and not experts.kernel_condition(experts)
+    layer = kernels.LocalLayerRepository(EXPERTS_REPOSITORY, layer_name="Experts")
+    with kernels.use_kernel_mapping({"Experts": {"tpu": layer}}):
+        assert experts.kernel_condition(experts)
+        experts._is_expert_parallel = True
+        assert not experts.kernel_condition(experts)

@@ -1,6 +1,5 @@
 """The backend of torch.compile. Importing this package does not import Dynamo."""
 
-import functools
 import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
@@ -34,54 +33,6 @@ def backend(
     from torch_tpu._compile import aot
 
     return aot.compile_graph(graph, example_inputs, options or {})
-
-
-def _is_on_device(value: object) -> bool:
-    return isinstance(value, torch.Tensor) and value.device.type == "tpu"
-
-
-def take_over_from_inductor() -> None:
-    """Sends graphs with "tpu" tensors here, when torch.compile is given no backend.
-
-    Inductor has no hook for that, and would generate code for another backend's runtime.
-    """
-    inductor = torch._TorchCompileInductorWrapper
-    compile_with_inductor = inductor.__call__
-
-    @functools.wraps(compile_with_inductor)
-    def choose(self: Any, graph: Any, inputs: Any, **keywords: Any) -> Any:
-        nodes = graph.graph.nodes if isinstance(graph, torch.fx.GraphModule) else ()
-        values = tree_leaves([inputs, [node.meta.get("example_value") for node in nodes]])
-        if any(map(_is_on_device, values)):
-            return backend(graph, inputs)
-        return compile_with_inductor(self, graph, inputs, **keywords)
-
-    inductor.__call__ = choose  # type: ignore[method-assign, assignment]
-
-
-def trace_grouped_mm_in_any_dtype() -> None:
-    """PyTorch's rule for the sizes of `_grouped_mm` also demands what its CUDA kernel does."""
-    rules: Any = torch._meta_registrations
-    strict = rules._meta_grouped_mm_common
-
-    @functools.wraps(strict)
-    def sizes(a: Any, b: Any, *args: Any, **kwargs: Any) -> Any:
-        if getattr(a, "fake_device", a.device).type != "tpu" or kwargs.get("scale_a") is not None:
-            return strict(a, b, *args, **kwargs)
-        return rules._create_grouped_mm_output_tensor(a, b, kwargs["offs"], kwargs["out_dtype"])
-
-    rules._meta_grouped_mm_common = sizes
-
-
-def allow_flex_attention(module: Any) -> None:
-    """PyTorch lists the devices that may call it, though its reference form serves any."""
-    validate = module._validate_device
-
-    def validate_others(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> None:
-        if query.device.type != "tpu":
-            validate(query, key, value)
-
-    module._validate_device = validate_others
 
 
 def export_stablehlo(

@@ -1,11 +1,10 @@
-"""Adapts a module when it is imported, so that importing torch need not import it."""
+"""Calls a function on a module when it is imported, so that importing torch need not import it."""
 
 import importlib.abc
 import importlib.machinery
 import importlib.util
 import sys
 import threading
-import warnings
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -13,22 +12,11 @@ from typing import Any
 Adapter = Callable[[Any], None]
 
 
-def _apply(adapt: Adapter, module: Any) -> None:
-    """A library that has changed must still import, not least for programs that want the CPU."""
-    try:
-        adapt(module)
-    except Exception as error:
-        warnings.warn(
-            f'torch_tpu could not adapt this version of {module.__name__} to "tpu": {error!r}',
-            stacklevel=2,
-        )
-
-
 class _Loader:
     """Stands in for a module's own loader until the module runs."""
 
-    def __init__(self, loader: Any, adapt: Adapter) -> None:
-        self._loader, self._adapt = loader, adapt
+    def __init__(self, loader: Any, adapters: list[Adapter]) -> None:
+        self._loader, self._adapters = loader, adapters
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._loader, name)
@@ -36,12 +24,13 @@ class _Loader:
     def exec_module(self, module: Any) -> None:
         module.__loader__ = module.__spec__.loader = self._loader
         self._loader.exec_module(module)
-        _apply(self._adapt, module)
+        for adapt in self._adapters:
+            adapt(module)
 
 
 class _Finder(importlib.abc.MetaPathFinder):
     def __init__(self) -> None:
-        self.adapters: dict[str, Adapter] = {}
+        self.adapters: dict[str, list[Adapter]] = {}
         self._thread = threading.local()
 
     def find_spec(
@@ -64,8 +53,8 @@ _finder = _Finder()
 
 def when_imported(name: str, adapt: Adapter) -> None:
     if sys.modules.get(name) is not None:
-        _apply(adapt, sys.modules[name])
+        adapt(sys.modules[name])
         return
-    _finder.adapters[name] = adapt
+    _finder.adapters.setdefault(name, []).append(adapt)
     if _finder not in sys.meta_path:
         sys.meta_path.insert(0, _finder)

@@ -3,22 +3,14 @@
 import functools
 import importlib.util
 import math
-import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from torch_tpu._patches import imports
+from torch_tpu import _patches
 
 __all__ = ["jax_op"]
 
-
-def _keep_off_the_chips(jax: Any) -> None:
-    """JAX would take them at its first array, and only one runtime can have a chip."""
-    if not os.environ.get("JAX_PLATFORMS"):
-        jax.config.update("jax_platforms", "cpu")
-
-
-imports.when_imported("jax", _keep_off_the_chips)
+_patches.install(wanted_by="torch.tpu.pallas")
 
 
 def jax_op(

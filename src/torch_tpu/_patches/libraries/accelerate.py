@@ -10,10 +10,7 @@ from torch_tpu import _C
 
 
 def adapt_state(module: Any) -> None:
-    """It has no distributed type for "tpu", and would train one model on each rank.
-
-    Its type for several GPUs only ever calls torch.distributed, so the ranks take that one.
-    """
+    """Its type for several GPUs only ever calls torch.distributed, so the ranks take that one."""
     state, kinds = module.PartialState, module.DistributedType
     prepare_backend, set_device = state._prepare_backend, state.set_device
 
@@ -35,7 +32,6 @@ def adapt_state(module: Any) -> None:
 
 
 def adapt_launchers(module: Any) -> None:
-    """`notebook_launcher` asks for the distributed type by itself."""
     current_type = module.get_current_device_type
 
     def with_known_type() -> Any:
@@ -46,7 +42,6 @@ def adapt_launchers(module: Any) -> None:
 
 
 def adapt_modeling(module: Any) -> None:
-    """`device_map="auto"` would consider the current device alone, as befits a rank."""
     get_max_memory = module.get_max_memory
 
     @functools.wraps(get_max_memory)
@@ -66,10 +61,3 @@ def adapt_modeling(module: Any) -> None:
         }
 
     module.get_max_memory = of_all_devices
-
-
-ADAPTERS = {
-    "accelerate.state": adapt_state,
-    "accelerate.launchers": adapt_launchers,
-    "accelerate.utils.modeling": adapt_modeling,
-}

@@ -88,9 +88,3 @@ def adapt(module: Any) -> None:
     connector._choose_auto_accelerator = staticmethod(
         lambda: "tpu" if _C.find_chips() else choose()
     )
-
-
-ADAPTERS = {
-    f"{package}.trainer.connectors.accelerator_connector": adapt
-    for package in ("lightning.pytorch", "pytorch_lightning")
-}

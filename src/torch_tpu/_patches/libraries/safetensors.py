@@ -58,6 +58,3 @@ def adapt(module: Any) -> None:
             return _Moved(file, tpu) if tpu else file
 
     module.safe_open = StandsForOriginal("safe_open", (), {"__doc__": original.__doc__})
-
-
-ADAPTERS = {"safetensors": adapt}

@@ -29,6 +29,3 @@ def name_experts(module: Any) -> None:
         return _named(decorate(experts_class, **options))
 
     module.use_experts_implementation = with_name
-
-
-ADAPTERS = {"transformers.integrations.moe": name_experts}

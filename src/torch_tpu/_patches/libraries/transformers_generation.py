@@ -74,8 +74,6 @@ def _late_check(general: Any) -> Any:
 
 
 def check_for_the_end_late(module: Any) -> None:
-    if not hasattr(module, "DeferredStopCheck"):
-        return
     module.DeferredStopCheck = _late_check(module.DeferredStopCheck)
     sample = module.GenerationMixin._sample
 
@@ -93,6 +91,3 @@ def check_for_the_end_late(module: Any) -> None:
         return result.contiguous() if isinstance(result, torch.Tensor) else result
 
     module.GenerationMixin._sample = sample_ahead
-
-
-ADAPTERS = {"transformers.generation.utils": check_for_the_end_late}

@@ -31,6 +31,3 @@ def adapt(module: Any) -> None:
             random.set_rng_state(torch.load(_file(self, checkpoint), weights_only=True))
 
     module.Trainer._save_rng_state, module.Trainer._load_rng_state = save_ours_too, load_ours_too
-
-
-ADAPTERS = {"transformers.trainer": adapt}

@@ -6,11 +6,8 @@ from typing import Any
 import torch
 
 
-def accumulate_losses_in_float32() -> None:
-    """For a device that it does not list, a chunked `linear_cross_entropy` sums in bfloat16."""
-    options: Any = getattr(torch.nn, "LinearCrossEntropyOptions", None)
-    if options is None:  # Older versions of torch have no such loss.
-        return
+def accumulate_losses_in_float32(module: Any) -> None:
+    options = module.LinearCrossEntropyOptions
     adjust = options._adjust
 
     @functools.wraps(adjust)

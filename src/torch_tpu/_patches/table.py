@@ -1,0 +1,178 @@
+"""Every change that we make to torch or to another library."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+
+class Patch(NamedTuple):
+    module: str
+    # The oldest and the newest version of the library that it is for.
+    versions: tuple[str, str]
+    # What goes wrong without it. The warning repeats this.
+    reason: str
+    # Makes the change, given the module. It lies in this package, and is imported only then.
+    function: str
+    # Under tests/.
+    test: str
+    # The attributes of the module that it uses.
+    needs: tuple[str, ...] = ()
+    # Those that it calls with a fixed number of arguments, `self` included.
+    calls: Mapping[str, int] = {}
+    # Older versions lack the feature, so there nothing is lost and nothing is said.
+    is_new: bool = False
+    # The module whose import turns it on.
+    wanted_by: str = "torch"
+
+    @property
+    def library(self) -> str:
+        return self.module.partition(".")[0]
+
+
+_TORCH = ("2.11.0", "2.14.1")
+_ACCELERATE = ("1.16.0", "1.16.0")
+_TRANSFORMERS = ("5.27.1", "5.27.1")
+
+PATCHES = (
+    Patch(
+        module="torch",
+        versions=_TORCH,
+        reason='Given no backend, torch.compile sends graphs on "tpu" to Inductor, which generates '
+        "code for another backend's runtime.",
+        function="torch.compiler:take_over_from_inductor",
+        test="compile/test_compiled_functions.py::test_the_default_backend_comes_here",
+        calls={"_TorchCompileInductorWrapper.__call__": 3},
+    ),
+    Patch(
+        module="torch._meta_registrations",
+        versions=_TORCH,
+        reason="Tracing _grouped_mm demands the dtypes and the alignment of its CUDA kernel.",
+        function="torch.compiler:trace_grouped_mm_in_any_dtype",
+        test="ops/test_ragged.py::test_compiled_in_float32",
+        needs=("_meta_grouped_mm_common",),
+        calls={"_create_grouped_mm_output_tensor": 4},
+    ),
+    Patch(
+        module="torch.nn.attention.flex_attention",
+        versions=_TORCH,
+        reason="flex_attention refuses devices that it does not list, though its reference form "
+        "serves any.",
+        function="torch.compiler:allow_flex_attention",
+        test="compile/test_compiled_functions.py::test_flex_attention",
+        calls={"_validate_device": 3},
+    ),
+    Patch(
+        module="torch.nn",
+        versions=("2.13.0", _TORCH[1]),
+        reason="A chunked linear_cross_entropy sums in bfloat16 on devices that it does not list.",
+        function="torch.precision:accumulate_losses_in_float32",
+        test="patches/test_torch.py::test_a_chunked_loss_takes_the_cpus_precision",
+        needs=("LinearCrossEntropyOptions._adjust",),
+        is_new=True,
+    ),
+    Patch(
+        module="torch.distributed.distributed_c10d",
+        versions=_TORCH,
+        reason="A process group gets a backend for the accelerator alone, and refuses CPU tensors.",
+        function="torch.distributed:serve_cpu_tensors_too",
+        test="patches/test_torch.py::test_our_groups_serve_cpu_tensors_too",
+        needs=("Backend.UNDEFINED",),
+        calls={"BackendConfig.__init__": 2},
+    ),
+    Patch(
+        module="torch.distributed.distributed_c10d",
+        versions=_TORCH,
+        reason='Once any backend is registered, a group such as "cpu:gloo" has no default one.',
+        function="torch.distributed:keep_a_default_backend",
+        test="patches/test_torch.py::test_a_group_named_by_device_has_a_default_backend",
+        needs=("_new_process_group_helper", "_world", "ProcessGroup._set_default_backend"),
+    ),
+    Patch(
+        module="accelerate.state",
+        versions=_ACCELERATE,
+        reason='Accelerate has no distributed type for "tpu", and trains one model on each rank.',
+        function="libraries.accelerate:adapt_state",
+        test="collectives/test_process_groups.py::test_two_ranks",
+        needs=("DistributedType.NO", "DistributedType.MULTI_GPU"),
+        calls={"PartialState._prepare_backend": 2, "PartialState.set_device": 1},
+    ),
+    Patch(
+        module="accelerate.launchers",
+        versions=_ACCELERATE,
+        reason='notebook_launcher asks for a distributed type by itself, and "tpu" has none.',
+        function="libraries.accelerate:adapt_launchers",
+        test="collectives/test_process_groups.py::test_a_notebook_launches_ranks_by_forking",
+        calls={"get_current_device_type": 0},
+    ),
+    Patch(
+        module="accelerate.utils.modeling",
+        versions=_ACCELERATE,
+        reason='device_map="auto" considers the current device alone.',
+        function="libraries.accelerate:adapt_modeling",
+        test="collectives/test_several_devices.py"
+        "::test_device_map_auto_spreads_a_model_over_the_devices",
+        calls={"get_max_memory": 1},
+    ),
+    Patch(
+        module="jax",
+        versions=("0.10.2", "0.10.2"),
+        reason="JAX takes the chips at its first array, and only one runtime can have a chip.",
+        function="libraries.jax:keep_off_the_chips",
+        test="pallas/test_jax_op.py::test_a_second_process_compiles_nothing",
+        calls={"config.update": 2},
+        wanted_by="torch.tpu.pallas",
+    ),
+    *(
+        Patch(
+            module=f"{package}.trainer.connectors.accelerator_connector",
+            versions=("2.6.6", "2.6.6"),
+            reason='Lightning takes accelerator="tpu" to mean torch_xla.',
+            function="libraries.lightning:adapt",
+            test="patches/test_libraries.py::test_lightning_trains_as_on_the_cpu",
+            needs=("Accelerator", "MixedPrecision", "SingleDeviceStrategy", "XLAAccelerator"),
+            calls={
+                "_AcceleratorConnector._check_and_init_precision": 1,
+                "_AcceleratorConnector._choose_auto_accelerator": 0,
+                "_AcceleratorConnector._init_strategy": 1,
+                "_AcceleratorConnector._set_parallel_devices_and_init_accelerator": 1,
+            },
+        )
+        for package in ("lightning.pytorch", "pytorch_lightning")
+    ),
+    Patch(
+        module="safetensors",
+        versions=("0.8.0", "0.8.0"),
+        reason='safetensors refuses to load onto "tpu", which PEFT asks for by itself.',
+        function="libraries.safetensors:adapt",
+        test="patches/test_libraries.py::test_safetensors_loads_onto_the_device",
+        needs=("safe_open",),
+    ),
+    Patch(
+        module="transformers.generation.utils",
+        versions=_TRANSFORMERS,
+        reason="generate waits for each step before it records the next, on devices that it does "
+        "not know.",
+        function="libraries.transformers_generation:check_for_the_end_late",
+        test="models/test_generate.py"
+        "::test_checking_for_the_end_late_changes_nothing_that_a_caller_sees",
+        needs=("DeferredStopCheck.is_supported", "GenerationMixin._sample"),
+        calls={"DeferredStopCheck.finish": 1},
+        is_new=True,
+    ),
+    Patch(
+        module="transformers.integrations.moe",
+        versions=_TRANSFORMERS,
+        reason="Experts have no layer name, so the kernels library cannot replace them.",
+        function="libraries.transformers:name_experts",
+        test="patches/test_libraries.py::test_experts_are_offered_to_kernels_that_ask_for_them",
+        calls={"use_experts_implementation": 1},
+    ),
+    Patch(
+        module="transformers.trainer",
+        versions=_TRANSFORMERS,
+        reason="Trainer's checkpoints lack the device's random state, so a run does not resume "
+        "exactly.",
+        function="libraries.transformers_trainer:adapt",
+        test="patches/test_libraries.py::test_trainer_resumes_exactly_with_dropout",
+        calls={"Trainer._save_rng_state": 2, "Trainer._load_rng_state": 2},
+    ),
+)

@@ -1,0 +1,50 @@
+"""Lets torch.compile trace and compile for the device."""
+
+import functools
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from torch_tpu._compile import backend
+
+
+def _is_on_device(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and value.device.type == "tpu"
+
+
+def take_over_from_inductor(module: Any) -> None:
+    inductor = module._TorchCompileInductorWrapper
+    compile_with_inductor = inductor.__call__
+
+    @functools.wraps(compile_with_inductor)
+    def choose(self: Any, graph: Any, inputs: Any, **keywords: Any) -> Any:
+        nodes = graph.graph.nodes if isinstance(graph, torch.fx.GraphModule) else ()
+        values = tree_leaves([inputs, [node.meta.get("example_value") for node in nodes]])
+        if any(map(_is_on_device, values)):
+            return backend(graph, inputs)
+        return compile_with_inductor(self, graph, inputs, **keywords)
+
+    inductor.__call__ = choose
+
+
+def trace_grouped_mm_in_any_dtype(module: Any) -> None:
+    strict = module._meta_grouped_mm_common
+
+    @functools.wraps(strict)
+    def sizes(a: Any, b: Any, *args: Any, **kwargs: Any) -> Any:
+        if getattr(a, "fake_device", a.device).type != "tpu" or kwargs.get("scale_a") is not None:
+            return strict(a, b, *args, **kwargs)
+        return module._create_grouped_mm_output_tensor(a, b, kwargs["offs"], kwargs["out_dtype"])
+
+    module._meta_grouped_mm_common = sizes
+
+
+def allow_flex_attention(module: Any) -> None:
+    validate = module._validate_device
+
+    def validate_others(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> None:
+        if query.device.type != "tpu":
+            validate(query, key, value)
+
+    module._validate_device = validate_others
