@@ -164,3 +164,24 @@ def test_exiting_while_autograd_lets_go_of_a_pass_does_not_abort():
             pass
     """)
     assert "terminate" not in child.stderr
+
+
+@pytest.mark.parametrize("platform", ["cpu", "off"])
+def test_pickles_of_the_first_release_still_load(platform):
+    script = r"""
+    import pickle, torch
+    for module, name, now in [
+        ("_device", "_DeviceProperties", "_api.device"),
+        ("_execution", "EagerMode", "_api.execution"),
+        ("_memory", "empty_cache", "_api.memory"),
+        ("_planner.api", "plan", "_api.planner"),
+        ("_planner.report", "Plan", "_planner.report"),
+        ("_public.pallas", "jax_op", "_api.submodules.pallas"),
+        ("_random", "manual_seed", "_api.random"),
+        ("_streams", "Stream", "_api.streams"),
+    ]:
+        loaded = pickle.loads(f"ctorch_tpu.{module}\n{name}\n.".encode())
+        assert loaded.__module__ == f"torch_tpu.{now}"
+        assert pickle.loads(pickle.dumps(loaded)) is loaded
+    """
+    run_python(script, TORCH_TPU_PLATFORM=platform)
