@@ -4,9 +4,9 @@ python examples/mingpt.py book.txt
 """
 
 import argparse
-import codecs
 import pathlib
 
+import chardet
 import common
 import torch
 from torch import nn
@@ -14,6 +14,8 @@ from torch.nn import functional as F
 from tqdm import trange
 
 CONTEXT, WIDTH, HEADS = 64, 128, 4
+# Given a free choice, chardet takes UTF-8 with one damaged byte for some other code page.
+ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "cp1252"]
 
 
 class Block(nn.Module):
@@ -51,11 +53,11 @@ def text_file(path: str) -> str:
         data = pathlib.Path(path).expanduser().read_bytes()
     except OSError as error:
         raise argparse.ArgumentTypeError(str(error)) from None
-    is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    text = data.decode("utf-16" if is_wide else "utf-8-sig", errors="replace")
-    # A few bad bytes are damage. If most of what is not ASCII is bad, it is not UTF-8.
-    if not is_wide and 2 * text.count("\ufffd") > sum(not symbol.isascii() for symbol in text):
-        text = data.decode("windows-1252", errors="replace")
+    found = chardet.detect(
+        data, max_bytes=len(data) + 1, include_encodings=ENCODINGS, no_match_encoding="utf-8"
+    )
+    # It names none for text with many control characters, such as a coloured log.
+    text = data.decode(found["encoding"] or "utf-8", errors="replace")
     if "\0" in text:
         raise argparse.ArgumentTypeError(
             f"expected plain text, but {path} is not; save it as UTF-8"

@@ -3,8 +3,10 @@
 import importlib.util
 import os
 import pathlib
-import re
+import runpy
 from typing import Any
+
+from packaging.version import Version
 
 
 def _torch_versions() -> list[tuple[int, ...]]:
@@ -12,11 +14,10 @@ def _torch_versions() -> list[tuple[int, ...]]:
     folders = [folder for folder in os.environ.get("BUILD_FOR_TORCH", "").split(":") if folder]
     if not folders and (installed := importlib.util.find_spec("torch")):
         folders = list(installed.submodule_search_locations or [])
-    texts = [pathlib.Path(folder, "version.py").read_text() for folder in folders]
-    found = [re.findall(r"__version__ = .(\d+)\.(\d+)\.(\d+)", text)[0] for text in texts]
+    found = [runpy.run_path(os.path.join(each, "version.py"))["__version__"] for each in folders]
     if not found:
         raise RuntimeError("The build needs torch; see build-system in pyproject.toml")
-    return sorted(tuple(map(int, version)) for version in found)
+    return sorted(Version(version).release for version in found)
 
 
 def dynamic_metadata(settings: Any, project: Any) -> dict[str, Any]:

@@ -6,6 +6,7 @@ import re
 import sys
 
 import torch
+from torch._vendor.packaging.version import Version
 
 _FILE = re.compile(rf"_C_(\d+_\d+_\d+){re.escape(importlib.machinery.EXTENSION_SUFFIXES[0])}")
 _ADVICE = (
@@ -21,7 +22,7 @@ def supported() -> list[str]:
 
 def choose() -> str:
     """The name of the module for the running torch, once it has loaded."""
-    version = re.split(r"[^\d.]|\.\D", torch.__version__)[0]
+    version = Version(torch.__version__).base_version
     if version not in (versions := supported()):
         raise ImportError(
             f"this open-torch-tpu was built for torch {' and '.join(versions) or 'of no version'}, "

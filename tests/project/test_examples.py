@@ -126,6 +126,15 @@ def test_files_are_read_as_they_were_meant(monkeypatch, tmp_path):
     for data in (text.encode("windows-1252"), text.encode("utf-8-sig"), text.encode() + b"\xc3"):
         file.write_bytes(data)
         assert mingpt.text_file(file).startswith(text)
+    for data, expected in (
+        (text.encode("utf-16"), text),
+        (b"\xfe\xff" + text.encode("utf-16-be"), text),
+        (text.encode() + b"\x81" + text.encode(), f"{text}\ufffd{text}"),
+        (b"plain " * 50_000 + b"caf\xe9", "plain " * 50_000 + "café"),
+        (b"\x1b[31mred " * 20, "\x1b[31mred " * 20),
+    ):
+        file.write_bytes(data)
+        assert mingpt.text_file(file) == expected
     file.write_text(text, "utf-16-le")
     with pytest.raises(argparse.ArgumentTypeError, match="plain text"):
         mingpt.text_file(file)
