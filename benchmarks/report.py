@@ -1,8 +1,11 @@
 """Turns the measurements of `peers.py` into tables and a chart."""
 
+import io
 import statistics
 from collections.abc import Callable, Iterable
 from typing import Any
+
+from matplotlib.figure import Figure
 
 PEERS = ("eager", "inductor", "xla", "torchax")
 OURS = ("tpu", "tpu-compile")
@@ -93,36 +96,25 @@ def tables(run: Run) -> str:
 def chart(run: Run) -> str:
     """Bars of each system's speed, as a multiple of eager PyTorch's."""
     colours = ["#b8bec6", "#6b7480", "#d9b48a", "#b07a3c", "#5aa2f0", "#1657b8"]
-    bar, gap, left, top, width = 9, 14, 150, 46, 520
-    speeds = {
-        name: {
-            s: statistics.median(speedups(each["systems"], [s], ["eager"]))
-            for s in PEERS + OURS
-            if s in each["systems"]
+    models, systems = models_of(run), PEERS + OURS
+    figure = Figure(figsize=(7.5, 1 + 0.8 * len(models)), layout="constrained")
+    axes = figure.subplots()
+    height = 1 / (len(systems) + 1.5)
+    for i, (system, colour) in enumerate(zip(systems, colours, strict=True)):
+        offset = (i - (len(systems) - 1) / 2) * height
+        speeds = {
+            row + offset: statistics.median(speedups(each["systems"], [system], ["eager"]))
+            for row, each in enumerate(models.values())
+            if system in each["systems"]
         }
-        for name, each in models_of(run).items()
-    }
-    unit = width / max((speed for each in speeds.values() for speed in each.values()), default=1)
-    colour = dict(zip(PEERS + OURS, colours, strict=True))
-    parts = [f'<text x="{left}" y="14">Speed on the CPU platform, where eager PyTorch is 1</text>']
-    for i, system in enumerate(colour):
-        x = left + 88 * i
-        parts.append(f'<rect x="{x}" y="23" width="10" height="10" fill="{colour[system]}"/>')
-        parts.append(f'<text x="{x + 14}" y="32">{system}</text>')
-    y = top
-    for name, each in speeds.items():
-        middle = y + bar * len(each) / 2 + 4
-        parts.append(f'<text x="{left - 8}" y="{middle}" text-anchor="end">{name}</text>')
-        for system, speed in each.items():
-            length = round(speed * unit)
-            size = f'width="{length}" height="{bar - 1}"'
-            parts.append(f'<rect x="{left}" y="{y}" {size} fill="{colour[system]}"/>')
-            place = f'x="{left + length + 4}" y="{y + bar - 2}"'
-            parts.append(f'<text {place} font-size="9">{speed:.1f}</text>')
-            y += bar
-        y += gap
-    frame = f'viewBox="0 0 {left + width + 40} {y}" font-family="sans-serif" font-size="12"'
-    background = '<rect width="100%" height="100%" fill="white"/>'
-    return "\n".join(
-        [f'<svg xmlns="http://www.w3.org/2000/svg" {frame}>', background, *parts, "</svg>\n"]
-    )
+        if speeds:
+            bars = axes.barh(
+                list(speeds), list(speeds.values()), height, color=colour, label=system
+            )
+            axes.bar_label(bars, fmt="%.1f", padding=3, fontsize=7)
+    axes.set_yticks(range(len(models)), list(models))
+    axes.invert_yaxis()
+    axes.set_title("Speed on the CPU platform, where eager PyTorch is 1")
+    figure.legend(loc="outside lower center", ncols=len(systems), frameon=False)
+    figure.savefig(drawing := io.StringIO(), format="svg", metadata={"Date": None})
+    return drawing.getvalue()
