@@ -2,6 +2,7 @@
 
 #include <ranges>
 
+#include "ir/graph.h"
 #include "support/text.h"
 
 namespace tpu::ir {
@@ -16,6 +17,8 @@ template <class T>
 void add(Hash& hash, const T& value) {
   if constexpr (HasFields<T>) {
     std::apply([&](const auto&... fields) { (add(hash, fields), ...); }, value.fields());
+  } else if constexpr (std::same_as<T, Region>) {
+    hash.add(hash_of(*value));
   } else if constexpr (IsShared<T>) {
     add(hash, *value);
   } else if constexpr (std::same_as<T, const char*>) {
@@ -23,7 +26,7 @@ void add(Hash& hash, const T& value) {
   } else if constexpr (std::ranges::range<T>) {
     hash.add(value.size());
     for (const auto& item : value) add(hash, item);
-  } else if constexpr (!std::same_as<T, std::monostate>) {
+  } else if constexpr (std::is_scalar_v<T>) {
     hash.add(static_cast<uint64_t>(value));
   }
 }
@@ -50,6 +53,8 @@ template <class T>
 std::string text_of(const T& value) {
   if constexpr (HasFields<T>) {
     return str('{', fields_of(value), '}');
+  } else if constexpr (std::same_as<T, Region>) {
+    return "region";
   } else if constexpr (IsShared<T>) {
     return text_of(*value);
   } else if constexpr (std::same_as<T, Op> || std::same_as<T, DType>) {

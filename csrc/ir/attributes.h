@@ -17,6 +17,17 @@
 
 namespace tpu::ir {
 
+struct Graph;
+// A closed graph inside a node. Its parameters stand for the node's operands, all of them and in
+// their order, and it uses nothing else from outside.
+using Region = std::shared_ptr<const Graph>;
+
+// What an Op::Data node stands for. Only the runtime knows what is inside.
+class Resource {
+ public:
+  virtual ~Resource() = default;
+};
+
 struct Type {
   DType dtype;
   Dims shape;
@@ -82,6 +93,10 @@ struct Collective {
 
 namespace attr {
 
+struct Data {
+  std::shared_ptr<Resource> resource;
+};
+
 // Of a Constant or a Scalar: the number as its dtype stores it.
 struct Literal {
   uint64_t bits;
@@ -130,8 +145,7 @@ struct Scan {
 struct Sort {
   int64_t axis;
   bool descending;
-  int64_t picked;
-  TPU_FIELDS(axis, descending, picked)
+  TPU_FIELDS(axis, descending)
 };
 
 // Of a Matmul or a RaggedMatmul. A transposed operand has its last two axes swapped as it is read.
@@ -171,10 +185,16 @@ struct Fft {
   TPU_FIELDS(transform)
 };
 
-// Of a Loop and its Carried leaves.
+// The first operands are the state, of which the body gives the next. The others stay as they are.
 struct Loop {
-  int64_t depth, index;
-  TPU_FIELDS(depth, index)
+  Region condition, body;
+  TPU_FIELDS(condition, body)
+};
+
+// The first operand chooses which region runs.
+struct Branch {
+  Region if_true, if_false;
+  TPU_FIELDS(if_true, if_false)
 };
 
 struct Call {
@@ -190,11 +210,10 @@ struct Result {
 
 // See ir::Attention.
 struct Attention {
-  int64_t result;
   int64_t behind, ahead;
   Precision precision;
-  bool has_bias, has_key_count, has_segments;
-  TPU_FIELDS(result, behind, ahead, precision, has_bias, has_key_count, has_segments)
+  bool has_bias, has_key_count, has_segments, is_gradient;
+  TPU_FIELDS(behind, ahead, precision, has_bias, has_key_count, has_segments, is_gradient)
 };
 
 struct Check {
@@ -214,10 +233,11 @@ struct Kernel {
 }  // namespace attr
 
 using Attributes =
-    std::variant<std::monostate, attr::Literal, attr::Offsets, attr::Transpose, attr::Broadcast,
-                 attr::Concat, attr::Reverse, attr::Reduce, attr::Scan, attr::Sort, attr::Matmul,
-                 attr::Gather, attr::Scatter, attr::Convolve, attr::Pool, attr::Fft, attr::Loop,
-                 attr::Call, attr::Result, attr::Attention, attr::Check, attr::Kernel, Collective>;
+    std::variant<std::monostate, attr::Data, attr::Literal, attr::Offsets, attr::Transpose,
+                 attr::Broadcast, attr::Concat, attr::Reverse, attr::Reduce, attr::Scan, attr::Sort,
+                 attr::Matmul, attr::Gather, attr::Scatter, attr::Convolve, attr::Pool, attr::Fft,
+                 attr::Loop, attr::Branch, attr::Call, attr::Result, attr::Attention, attr::Check,
+                 attr::Kernel, Collective>;
 
 void add_attributes(Hash& hash, const Attributes& attributes);
 // Such as "combiner=Add, axes=[0, 1]".

@@ -1,25 +1,38 @@
 #include "ir/flops.h"
 
-#include <bit>
-#include <utility>
-
 #include "ir/build/builder.h"
 
 namespace tpu::ir {
 namespace {
 
-double attention_flops(const Node& node) {
+double attention_flops(const Node& node, int64_t result) {
   const Attention in = Attention::of(node, node.operands);
   int64_t pairs = 0;
   for (int64_t row = 0; row < in.query.size(2); ++row) {
     const int64_t end = std::min(row + in.ahead + 1, in.key.size(2));
     pairs += std::max<int64_t>(end - std::max<int64_t>(row - in.behind, 0), 0);
   }
-  // The depths of the products that each result adds, in the order of Attention::Result.
+  // The depths of the products that each result adds.
   const int64_t key = in.key.size(3), value = in.value.size(3);
-  const std::array<int64_t, 5> depths = {key + value, 0, value + key, key, value};
+  const Dims depths = in.output_grad ? Dims{value + key, key, value} : Dims{key + value, 0};
   return 2.0 * static_cast<double>(in.query.size(0) * in.query.size(1) * pairs) *
-         static_cast<double>(depths.at(static_cast<size_t>(Attention::result_of(node))));
+         static_cast<double>(depths[result]);
+}
+
+// Those of ir::for_loop, if they are a number.
+double turns_of(const Node& loop) {
+  const Graph& condition = *loop.as<attr::Loop>().condition;
+  const Value& test = condition.results[0];
+  if (test->op != Op::Less || test->operands[0]->op != Op::Parameter) return 1;
+  Value limit = test->operands[1];
+  for (size_t i = loop.as<attr::Loop>().body->results.size(); i < condition.parameters.size();
+       ++i) {
+    if (condition.parameters[i].node() == limit.node())
+      limit = loop.operands[static_cast<int64_t>(i)];
+  }
+  const bool known = limit->op == Op::Scalar || limit->op == Op::Constant;
+  return known && is(limit.dtype(), kInteger) ? static_cast<double>(limit->as<attr::Literal>().bits)
+                                              : 1;
 }
 
 double own_flops(const Node& node) {
@@ -39,8 +52,14 @@ double own_flops(const Node& node) {
         flops /= static_cast<double>(slide.input_dilation);
       return flops;
     }
-    case Op::Attention:
-      return attention_flops(node);
+    case Op::Result:
+      return in[0]->op == Op::Attention
+                 ? attention_flops(*in[0].node(), node.as<attr::Result>().index)
+                 : 0;
+    case Op::Loop:
+      return turns_of(node) * count_flops(*node.as<attr::Loop>().body);
+    case Op::Branch:
+      return std::max(count_flops(*regions_of(node)[0]), count_flops(*regions_of(node)[1]));
     case Op::Call:
       return node.as<attr::Call>().function->flops;
     default:
@@ -48,35 +67,12 @@ double own_flops(const Node& node) {
   }
 }
 
-double turns_of(const Node& loop) {
-  const Value& condition = loop.operands.back();
-  if (condition->op != Op::Less || condition->operands[0]->op != Op::Carried) return 1;
-  const Value& limit = condition->operands[1];
-  const bool known = limit->op == Op::Scalar || limit->op == Op::Constant;
-  return known && is(limit.dtype(), kInteger) ? static_cast<double>(limit->as<attr::Literal>().bits)
-                                              : 1;
-}
-
 }  // namespace
 
 double count_flops(const Graph& graph) {
-  const Nesting nesting = nesting_of(graph);
-  const auto level_of = [&](const Node* node) {
-    return static_cast<int64_t>(std::bit_width(nesting.at(node)));
-  };
-  const std::function<double(const Graph&, int64_t)> count = [&](const Graph& part, int64_t level) {
-    double total = 0;
-    const auto is_outside = [&](const Node* node) { return level_of(node) < level; };
-    for (const Node* node : topological_order(part, is_outside)) {
-      if (level_of(node) != level) continue;
-      total += own_flops(*node);
-      if (node->op != Op::Loop) continue;
-      const Graph body{.results = {node->operands.begin(), node->operands.end()}};
-      total += turns_of(*node) * count(body, node->as<attr::Loop>().depth + 1);
-    }
-    return total;
-  };
-  return count(graph, 0);
+  double total = 0;
+  for (const Node* node : topological_order(graph)) total += own_flops(*node);
+  return total;
 }
 
 }  // namespace tpu::ir

@@ -6,6 +6,9 @@ namespace tpu::ir {
 namespace {
 
 thread_local const char* origin = "";
+std::atomic<uint64_t> serials{0};
+
+uint64_t take_serial() { return serials.fetch_add(1, std::memory_order_relaxed); }
 
 }  // namespace
 
@@ -31,7 +34,8 @@ Value make(Op op, DType dtype, Dims shape, Values operands) {
                                              .dtype = dtype,
                                              .shape = std::move(shape),
                                              .operands = std::move(operands),
-                                             .origin = origin});
+                                             .origin = origin,
+                                             .serial = take_serial()});
 }
 
 Value make(Op op, DType dtype, Dims shape, Values operands, Attributes attributes) {
@@ -40,17 +44,22 @@ Value make(Op op, DType dtype, Dims shape, Values operands, Attributes attribute
                                              .shape = std::move(shape),
                                              .operands = std::move(operands),
                                              .attributes = std::move(attributes),
-                                             .origin = origin});
+                                             .origin = origin,
+                                             .serial = take_serial()});
 }
 
 // Buffers outlive their step, so these would keep its memory from being reused.
-Value make_data(DType dtype, Dims shape, std::unique_ptr<Resource> resource) {
-  return Value(new (::operator new(sizeof(Node))) Node{.op = Op::Data,
-                                                       .dtype = dtype,
-                                                       .shape = std::move(shape),
-                                                       .resource = std::move(resource),
-                                                       .origin = origin});
+Value make_data(DType dtype, Dims shape, std::shared_ptr<Resource> resource) {
+  return Value(new (::operator new(sizeof(Node)))
+                   Node{.op = Op::Data,
+                        .dtype = dtype,
+                        .shape = std::move(shape),
+                        .attributes = attr::Data{std::move(resource)},
+                        .origin = origin,
+                        .serial = take_serial()});
 }
+
+uint64_t next_serial() { return serials.load(std::memory_order_relaxed); }
 
 OriginScope::OriginScope(const char* name) : previous_(std::exchange(origin, name)) {}
 OriginScope::~OriginScope() { origin = previous_; }

@@ -8,12 +8,6 @@
 
 namespace tpu::ir {
 
-// What an Op::Data node stands for. Only the runtime knows what is inside.
-class Resource {
- public:
-  virtual ~Resource() = default;
-};
-
 struct Node;
 
 // A counted reference to a node. Graphs of any depth are destroyed without recursion.
@@ -58,8 +52,9 @@ struct Node {
   Dims shape;
   Values operands;
   Attributes attributes;
-  std::unique_ptr<Resource> resource;
   const char* origin;  // The PyTorch op that built the node, for messages.
+  // Counts the nodes of the process in the order of their making, so an operand's is smaller.
+  uint64_t serial;
 
   // Throws unless the op's attributes are of this type.
   template <class Fields>
@@ -71,7 +66,9 @@ struct Node {
 // These build a node without checking it. Lowerings use ir/build/builder.h instead.
 Value make(Op op, DType dtype, Dims shape, Values operands = {});
 Value make(Op op, DType dtype, Dims shape, Values operands, Attributes attributes);
-Value make_data(DType dtype, Dims shape, std::unique_ptr<Resource> resource);
+Value make_data(DType dtype, Dims shape, std::shared_ptr<Resource> resource);
+// No node that exists has this serial or a later one.
+uint64_t next_serial();
 
 // Names the origin of the nodes that this thread builds while it lives. `name` is not copied.
 class OriginScope {

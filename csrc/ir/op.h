@@ -90,8 +90,9 @@ namespace tpu::ir {
   X(ArgPool, "stablehlo.reduce_window", kOrdered)              \
   X(Fft, "stablehlo.fft", kInexact)                            \
   X(LogAddExp, "", kInexact)                                   \
-  X(Carried, "", kAnyKind)                                     \
   X(Loop, "stablehlo.while", kAnyKind)                         \
+  X(Branch, "stablehlo.if", kAnyKind)                          \
+  X(Tuple, "", kAnyKind)                                       \
   X(Call, "func.call", kAnyKind)                               \
   X(Result, "", kAnyKind)                                      \
   X(RaggedMatmul, "chlo.ragged_dot", kFloat)                   \
@@ -124,6 +125,13 @@ constexpr const OpInfo& info(Op op) { return kOps[static_cast<size_t>(op)]; }
 constexpr bool is_elementwise(Op op) { return op < Op::Data; }
 constexpr bool is_comparison(Op op) { return op >= Op::Equal && op <= Op::LessEqual; }
 
+// Such a node is no value itself, and has the type Bool[]. Only Result nodes use it, each of which
+// picks one of its results.
+constexpr bool has_several_results(Op op) {
+  return op == Op::Sort || op == Op::Attention || op == Op::Loop || op == Op::Branch ||
+         op == Op::Call || op == Op::Tuple;
+}
+constexpr bool has_regions(Op op) { return op == Op::Loop || op == Op::Branch; }
 constexpr bool has_offsets(Op op) { return op == Op::Slice || op == Op::Update; }
 
 }  // namespace tpu::ir

@@ -4,6 +4,7 @@
 
 #include "ir/build/builder.h"
 #include "ir/print.h"
+#include "ir/results.h"
 
 namespace tpu::ir {
 namespace {
@@ -105,6 +106,13 @@ Value built_like(const Node& node) {
       return check(in(0), in(1), node.as<attr::Check>().violation);
     case Op::After:
       return after(in(0), in(1));
+    case Op::Result:
+      return result(in(0), node.as<attr::Result>().index);
+    case Op::Sort:
+      return sort(in(0), node.as<attr::Sort>().axis, false).values->operands[0];
+    case Op::Attention:
+      require_operands(node, 4, INT64_MAX);
+      return Attention::of(node, node.operands).build()[0]->operands[0];
     case Op::Barrier:
       return in(0);
     default:
@@ -112,7 +120,40 @@ Value built_like(const Node& node) {
   }
 }
 
+void require_types(const auto& values, const auto& expected, std::string_view what) {
+  const auto same = [](const Value& a, const Value& b) {
+    return a.dtype() == b.dtype() && a.shape() == b.shape();
+  };
+  TPU_REQUIRE(std::ranges::equal(values, expected, same), "the ", what, " have the wrong types");
+}
+
+void verify_regions(const Node& node) {
+  const auto regions = regions_of(node);
+  TPU_REQUIRE(regions.size() == 2, "it has no regions");
+  for (const Graph* region : regions) {
+    require_types(region->parameters, node.operands, "parameters of a region");
+    ir::verify(*region);
+  }
+  const Values flag{constant(0, DType::Bool)};
+  const int64_t count = node.op == Op::Loop ? std::ssize(regions[1]->results) : 1;
+  require_operands(node, count, INT64_MAX);
+  const Values first = node.operands.slice(0, count);
+  if (node.op == Op::Loop) {
+    require_types(regions[0]->results, flag, "results of the condition");
+    require_types(regions[1]->results, first, "results of the body");
+  } else {
+    require_types(first, flag, "operands that choose");
+    require_types(regions[0]->results, regions[1]->results, "results of one side");
+  }
+}
+
 void verify(const Node& node) {
+  TPU_REQUIRE(node.op != Op::Tuple, "a tuple must not outlast its pass");
+  for (const Value& operand : node.operands) {
+    TPU_REQUIRE(has_several_results(operand->op) == (node.op == Op::Result),
+                "a node with several results must be used through Result nodes, and no other");
+  }
+  if (has_regions(node.op)) verify_regions(node);
   TPU_REQUIRE(std::ranges::all_of(node.shape, [](int64_t size) { return size >= 0; }),
               "a size is negative");
   const Value expected = built_like(node);

@@ -1,14 +1,12 @@
 #include "lower/attention.h"
 
-#include <map>
-
 #include "ir/build/math.h"
+#include "ir/results.h"
 
 namespace tpu::lower {
 namespace {
 
 using namespace ir;
-using Result = Attention::Result;
 
 constexpr int64_t kTile = 512;
 
@@ -232,54 +230,30 @@ Values tiled_backward(const Attention& in) {
   return gradients;
 }
 
-// The place of a result among those of the forward pass, or of the backward pass.
-int64_t place_of(Result result) {
-  return static_cast<int>(result) -
-         (result >= Result::QueryGrad ? static_cast<int>(Result::QueryGrad) : 0);
-}
-
 }  // namespace
 
-// Each result is expanded by itself; the printer merges what they have in common.
 Value dense_attention(const Node& node, const Values& operands) {
-  const Result result = Attention::result_of(node);
-  const Tile tile(Attention::of(node, operands), integer(0), integer(0));
+  const Attention in = Attention::of(node, operands);
+  const Tile tile(in, integer(0), integer(0));
   const Value scores = tile.scores();
-  if (result >= Result::QueryGrad)
-    return convert(tile.gradients(scores)[place_of(result)], node.dtype);
+  if (in.output_grad) {
+    Values gradients = tile.gradients(scores);
+    for (Value& gradient : gradients) gradient = convert(gradient, in.query.dtype());
+    return tuple(gradients);
+  }
   const Value peak = finite_peak(amax(scores, {3}));
   const Value weights = exp(scores - per_row(peak, scores));
   const Value total = nonzero_total(sum(weights, {3}));
-  if (result == Result::LogSumExp) return peak + log(total);
   const Value mixed = tile.mix(weights);
-  return convert(mixed / per_row(total, mixed), node.dtype);
+  return tuple({convert(mixed / per_row(total, mixed), in.query.dtype()), peak + log(total)});
+}
+
+bool is_long(const Attention& attention) {
+  return std::min(attention.query.size(2), attention.key.size(2)) > kTile;
 }
 
 Values tiled_attention(const Attention& attention) {
   return attention.output_grad ? tiled_backward(attention) : tiled_forward(attention);
-}
-
-Graph rewrite_attention(const Graph& graph,
-                        const std::function<Values(const Attention&)>& compute) {
-  const auto is_long = [](const Node* node) {
-    return node->op == Op::Attention &&
-           std::min(node->operands[0].size(2), node->operands[1].size(2)) > kTile;
-  };
-  if (std::ranges::none_of(topological_order(graph), is_long)) return graph;
-  // The results of one call share a computation. They are told by their operands, of which
-  // padding has given each its own copies.
-  std::map<std::vector<int64_t>, Values> computed;
-  return rewrite(merge_duplicates(graph), [&](const Node& node, const Values& operands) {
-    if (!is_long(&node)) return Value();
-    const auto& pattern = node.as<attr::Attention>();
-    std::vector<int64_t> key{pattern.behind, pattern.ahead,
-                             static_cast<int64_t>(pattern.precision)};
-    for (const Value& operand : node.operands)
-      key.push_back(reinterpret_cast<intptr_t>(operand.node()));
-    Values& results = computed[key];
-    if (results.empty()) results = compute(Attention::of(node, operands));
-    return results[place_of(Attention::result_of(node))];
-  });
 }
 
 }  // namespace tpu::lower

@@ -13,8 +13,7 @@ ir::Value dense_attention(const ir::Node& node, const ir::Values& operands);
 // and the log-sum-exp, or else the three gradients.
 ir::Values tiled_attention(const ir::Attention& attention);
 
-// Replaces attention over long sequences. `compute` gives what tiled_attention does.
-ir::Graph rewrite_attention(const ir::Graph& graph,
-                            const std::function<ir::Values(const ir::Attention&)>& compute);
+// Whether it is worth tiling.
+bool is_long(const ir::Attention& attention);
 
 }  // namespace tpu::lower

@@ -78,8 +78,9 @@ Value expand_single_scatter(const Node& node, const Values& operands) {
 Value expand_top_k(const Node& node, const Values& operands) {
   constexpr int64_t kLeastRatio = 64;
   const Value& sorted = operands[0];
-  if (sorted->op != Op::Sort) return {};
-  const auto& order = sorted->as<attr::Sort>();
+  if (sorted->op != Op::Result || sorted->operands[0]->op != Op::Sort) return {};
+  const Values& unsorted = sorted->operands[0]->operands;
+  const auto& order = sorted->operands[0]->as<attr::Sort>();
   const int64_t axis = order.axis, size = sorted.size(axis), k = node.shape[axis];
   if (k == 0 || size < k * kLeastRatio || node.as<attr::Offsets>().start[axis] != 0 ||
       product(node.shape) / k != sorted.numel() / size) {
@@ -102,15 +103,16 @@ Value expand_top_k(const Node& node, const Values& operands) {
   };
 
   // NaN sorts above everything.
-  const DType dtype = sorted->operands[0].dtype();
-  const Value last = sorts_last(dtype, descending), keys = in_blocks(sorted->operands[0], last);
+  const DType dtype = unsorted[0].dtype();
+  const Value last = sorts_last(dtype, descending), keys = in_blocks(unsorted[0], last);
   const Value firsts = descending ? amax(keys, {2})
                                   : where(amin(isnan(keys), {2}), last,
                                           amin(where(isnan(keys), highest(dtype), keys), {2}));
   const Value blocks = sort(leaders(firsts), 1, false).values;
   const auto chosen = [&](const Value& x) { return reshape(take(x, blocks), {rows, k * length}); };
-  const Value wanted =
-      order.picked == 0 ? keys : in_blocks(sorted->operands[1], constant(0, node.dtype));
+  const Value wanted = sorted->as<attr::Result>().index == 0
+                           ? keys
+                           : in_blocks(unsorted[1], constant(0, node.dtype));
   Dims shape = remove_axes(node.shape, {axis});
   shape.push_back(k);
   return move_axis(reshape(take(chosen(wanted), leaders(chosen(keys))), shape), shape.size() - 1,

@@ -46,7 +46,7 @@ ir::Value make_data(AllocationPtr allocation, ir::DType dtype, const ir::Dims& s
                     PendingChecks pending_checks, Data::Source source) {
   return ir::make_data(
       dtype, shape,
-      std::make_unique<Data>(std::move(allocation), std::move(pending_checks), source));
+      std::make_shared<Data>(std::move(allocation), std::move(pending_checks), source));
 }
 
 }  // namespace tpu::runtime

@@ -56,7 +56,9 @@ class Data : public ir::Resource {
   ir::Value known_;
 };
 
-inline Data& data_of(const ir::Node* node) { return static_cast<Data&>(*node->resource); }
+inline Data& data_of(const ir::Node* node) {
+  return static_cast<Data&>(*node->as<ir::attr::Data>().resource);
+}
 inline bool is_ready(const ir::Value& value) { return value->op == ir::Op::Data; }
 inline bool is_stand_in(const ir::Value& value) {
   return value && is_ready(value) && data_of(value.node()).source == Data::Source::StandIn;

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "ir/build/math.h"
+#include "ir/results.h"
 #include "shapes/pad.h"
 
 namespace tpu::shapes {
@@ -34,48 +35,103 @@ Value poison_for(const Node& node, int32_t position) {
   return position % 2 == 0 ? highest(node.dtype) : lowest(node.dtype);
 }
 
+// Rebuilds the nodes of a trace, one after another, over parameters in place of its leaves.
+class Closer {
+ public:
+  Closer(const Trace& trace, const Padding& padding, bool poison)
+      : trace_(trace),
+        poison_(poison),
+        symbols_(trace, padding.pattern),
+        pack_(make(Op::Parameter, DType::U32,
+                   {std::ssize(pack_scalars(trace)) + std::ssize(padding.capacities)})),
+        closed_(trace.size()),
+        axes_(symbols_, padding.capacities, unpack()) {}
+
+  Graph run() {
+    close_range(0, trace_.size(), 0);
+    if (pack_.numel() > 0) graph_.parameters.push_back(pack_);
+    for (const int32_t at : trace_.output_positions())
+      graph_.results.push_back(axes_.compact(closed_[at], symbols_.shape(at)));
+    if (!flags_.empty()) graph_.results.push_back(concat(flags_, 0));
+    return std::move(graph_);
+  }
+
+ private:
+  // Closes the scalars, and gives the values of the symbols.
+  std::vector<Value> unpack() {
+    Unpacker unpacker(pack_);
+    for (const int32_t at : trace_.scalars()) closed_[at] = unpacker.next(trace_[at].dtype);
+    std::vector<Value> values(symbols_.count());
+    for (Value& value : values) value = unpacker.next(DType::S32);
+    return values;
+  }
+
+  void close_range(int32_t first, int32_t end, int32_t depth) {
+    for (int32_t at = first; at < end; ++at) {
+      if (trace_.depth(at) != depth || trace_[at].op == Op::Parameter) continue;
+      const OriginScope origin(trace_[at].origin);
+      closed_[at] = close_node(at);
+      if (poison_)
+        closed_[at] = axes_.mask(closed_[at], symbols_.shape(at), poison_for(trace_[at], at));
+    }
+  }
+
+  Value close_node(int32_t at) {
+    const Node& node = trace_[at];
+    Values operands;
+    for (const int32_t operand : trace_.operands(at)) operands.push_back(closed_[operand]);
+    switch (node.op) {
+      case Op::Scalar:
+        return closed_[at];
+      case Op::Data: {
+        const Dims shape = symbols_.shape(at);
+        graph_.parameters.push_back(make(Op::Parameter, node.dtype, axes_.capacities(shape)));
+        return axes_.spread(graph_.parameters.back(), shape);
+      }
+      case Op::Check:
+        flags_.push_back(reshape(operands[1], {1}));
+        return operands[0];
+      // Padding adds uses of the symbols to a region, so its node is built anew.
+      case Op::Loop:
+        return tuple(while_loop(
+            operands.slice(0, std::ssize(trace_.region(at, 1).results)),
+            [&](const Values& state) { return close_region(at, 0, state, operands)[0]; },
+            [&](const Values& state) { return close_region(at, 1, state, operands); }));
+      case Op::Branch:
+        return tuple(branch(
+            operands[0], [&] { return close_region(at, 0, {}, operands); },
+            [&] { return close_region(at, 1, {}, operands); }));
+      default:
+        return pad(trace_, at, operands, symbols_, axes_);
+    }
+  }
+
+  // Its first parameters are the `state`, and the others the rest of the `operands`.
+  Values close_region(int32_t at, int64_t index, const Values& state, const Values& operands) {
+    const auto [parameters, results] = trace_.region(at, index);
+    for (int64_t i = 0; i < operands.size(); ++i)
+      closed_[parameters[i]] = i < state.size() ? state[i] : operands[i];
+    close_range(parameters[0], std::ranges::max(results) + 1, trace_.depth(parameters[0]));
+    Values values;
+    for (const int32_t result : results) values.push_back(closed_[result]);
+    return values;
+  }
+
+  const Trace& trace_;
+  bool poison_;
+  Symbols symbols_;
+  Value pack_;
+  std::vector<Value> closed_;
+  PaddedAxes axes_;
+  Graph graph_;
+  Values flags_;
+};
+
 }  // namespace
 
 Graph close(const Trace& trace, const Padding* padding, bool poison) {
   const Padding exact{.pattern = padding == nullptr ? trace.numbers() : Pattern()};
-  const Padding& chosen = padding == nullptr ? exact : *padding;
-  const Symbols symbols(trace, chosen.pattern);
-
-  const int64_t words = std::ssize(pack_scalars(trace)) + std::ssize(chosen.capacities);
-  const Value pack = make(Op::Parameter, DType::U32, {words});
-  Unpacker unpacker(pack);
-  std::vector<Value> closed(trace.size());
-  for (const int32_t at : trace.scalars()) closed[at] = unpacker.next(trace[at].dtype);
-  std::vector<Value> symbol_values(symbols.count());
-  for (Value& value : symbol_values) value = unpacker.next(DType::S32);
-  const PaddedAxes axes(symbols, chosen.capacities, std::move(symbol_values));
-
-  Graph graph;
-  Values flags;
-  for (int32_t at = 0; at < trace.size(); ++at) {
-    const Node* node = &trace[at];
-    const OriginScope origin(node->origin);
-    const Dims shape = symbols.shape(at);
-    Values operands;
-    for (const int32_t operand : trace.operands(at)) operands.push_back(closed[operand]);
-    Value& result = closed[at];
-    if (node->op == Op::Data) {
-      graph.parameters.push_back(make(Op::Parameter, node->dtype, axes.capacities(shape)));
-      result = axes.spread(graph.parameters.back(), shape);
-    } else if (node->op == Op::Check) {
-      flags.push_back(reshape(operands[1], {1}));
-      result = operands[0];
-    } else if (node->op != Op::Scalar) {
-      result = pad(trace, at, operands, symbols, axes);
-    }
-    if (poison && node->op != Op::Carried) result = axes.mask(result, shape, poison_for(*node, at));
-  }
-
-  if (words > 0) graph.parameters.push_back(pack);
-  for (const int32_t at : trace.output_positions())
-    graph.results.push_back(axes.compact(closed[at], symbols.shape(at)));
-  if (!flags.empty()) graph.results.push_back(concat(flags, 0));
-  return graph;
+  return Closer(trace, padding == nullptr ? exact : *padding, poison).run();
 }
 
 std::vector<uint32_t> pack_scalars(const Trace& trace) {

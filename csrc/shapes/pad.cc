@@ -4,7 +4,7 @@
 
 #include "ir/build/math.h"
 #include "ir/graph.h"
-#include "support/text.h"
+#include "ir/results.h"
 
 namespace tpu::shapes {
 
@@ -34,10 +34,9 @@ class Padder {
       case Op::Transpose:
       case Op::Broadcast:
       case Op::After:
-      case Op::Carried:
-      case Op::Loop:
-      case Op::Result:
         return same_op(in_);
+      case Op::Result:
+        return padded_result();
       case Op::Pool:
       case Op::ArgPool:
         return along_fixed_axes(std::ssize(node_.as<attr::Pool>().slides));
@@ -228,15 +227,21 @@ class Padder {
     return result;
   }
 
+  // A sort and attention work on axes that have their elements first.
+  Value padded_result() const {
+    const Value x = result(in_[0], node_.as<attr::Result>().index);
+    if (in_[0]->op == Op::Sort) return axes_.spread(x, shape_, {in_[0]->as<attr::Sort>().axis});
+    return in_[0]->op == Op::Attention ? axes_.spread(x, shape_) : x;
+  }
+
   // Padding gets the key that sorts last; stability keeps it behind elements with that key.
   Value padded_sort() const {
     const auto& order = node_.as<attr::Sort>();
     const Dims axis{order.axis};
     const Value keys =
-        axes_.mask(in_[0], shape_, axis, sorts_last(in_[0].dtype(), order.descending));
-    const Value sorted =
-        same_op({axes_.compact(keys, shape_, axis), axes_.compact(in_[1], shape_, axis)});
-    return axes_.spread(sorted, shape_, axis);
+        axes_.mask(in_[0], shape_of(0), axis, sorts_last(in_[0].dtype(), order.descending));
+    return same_op(
+        {axes_.compact(keys, shape_of(0), axis), axes_.compact(in_[1], shape_of(0), axis)});
   }
 
   // Both operands, since zero times NaN is NaN.
@@ -301,7 +306,7 @@ class Padder {
       }
     }
     if (is_symbol(key[2])) attention.key_count = axes_.value(key[2]);
-    return axes_.spread(attention.build(Attention::result_of(node_)), shape_);
+    return attention.build()[0]->operands[0];
   }
 
   const Node& node_;

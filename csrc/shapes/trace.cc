@@ -1,5 +1,7 @@
 #include "shapes/trace.h"
 
+#include "ir/graph.h"
+
 namespace tpu::shapes {
 
 using namespace ir;
@@ -52,14 +54,25 @@ int32_t Trace::visit(const Node* root) {
 }
 
 int32_t Trace::append(const Node* node, std::span<const int32_t> operands) {
+  std::vector<int32_t> nested;
+  if (has_regions(node->op)) {
+    ++depth_;
+    for (const Graph* region : regions_of(*node)) {
+      for (const Value& parameter : region->parameters) nested.push_back(visit(parameter.node()));
+      for (const Value& result : region->results) nested.push_back(visit(result.node()));
+    }
+    --depth_;
+  }
   const int32_t position = size();
   entries_.push_back({.node = node,
                       .first_operand = static_cast<int32_t>(operands_.size()),
-                      .first_number = static_cast<int32_t>(numbers_.size())});
+                      .first_number = static_cast<int32_t>(numbers_.size()),
+                      .depth = depth_});
   for (const int32_t operand : operands) {
     operands_.push_back(operand);
     ++entries_[operand].uses;
   }
+  for (const int32_t value : nested) operands_.push_back(value);
   if (node->op == Op::Data) inputs_.push_back(position);
   if (node->op == Op::Scalar) scalars_.push_back(position);
   if (node->op == Op::Check) checks_.push_back(position);
@@ -73,6 +86,16 @@ int32_t Trace::append(const Node* node, std::span<const int32_t> operands) {
   return position;
 }
 
+Trace::Region Trace::region(int32_t position, int64_t index) const {
+  const std::span<const int32_t> own = operands(position);
+  Region found{.results = own};
+  for (const Graph* graph : regions_of((*this)[position]).slice(0, index + 1)) {
+    found.parameters = {found.results.data() + found.results.size(), own.size()};
+    found.results = {found.parameters.data() + own.size(), graph->results.size()};
+  }
+  return found;
+}
+
 int32_t Trace::output_index(const Node* node) const {
   const int32_t position = positions_.find(node);
   return position < 0 ? -1 : entries_[position].output_index;
@@ -84,10 +107,13 @@ void Trace::hash_structure(int32_t position, Hash& hash) const {
   hash.add(field(node.op, 0) | field(node.dtype, 8) | field(node.shape.size(), 16) |
            field(node.operands.size(), 32));
   for (const int32_t operand : operands(position)) hash.add(operand);
-  if (!std::holds_alternative<std::monostate>(node.attributes) && node.op != Op::Scalar &&
-      !has_offsets(node.op)) {
-    add_attributes(hash, node.attributes);
+  if (std::holds_alternative<std::monostate>(node.attributes) || node.op == Op::Scalar ||
+      node.op == Op::Data || has_offsets(node.op)) {
+    return;
   }
+  if (!has_regions(node.op)) return add_attributes(hash, node.attributes);
+  for (const int64_t index : {0, 1})
+    hash.add_all(region(position, index).parameters).add_all(region(position, index).results);
 }
 
 // A node survives if it has a reference that the trace does not account for, or if a node that

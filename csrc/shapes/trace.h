@@ -12,7 +12,8 @@ namespace tpu::shapes {
 using ir::Numbers;
 
 // The recorded nodes that some outputs need, in a canonical order with operands first. A node is
-// known by its position in that order.
+// known by its position in that order. The nodes of a region are among them, just before the node
+// that has it, since their sizes may vary too.
 //
 // A trace's identity has two parts: the structure (ops, edges, dtypes, ranks, outputs) and the
 // numbers (sizes and offsets). The values of scalars are in neither.
@@ -27,6 +28,14 @@ class Trace {
     const Entry& entry = entries_[position];
     return std::span(operands_).subspan(entry.first_operand, entry.node->operands.size());
   }
+
+  // How many regions the node is inside.
+  int32_t depth(int32_t position) const { return entries_[position].depth; }
+  // A region's nodes run from its first parameter to the last of its parameters and results.
+  struct Region {
+    std::span<const int32_t> parameters, results;
+  };
+  Region region(int32_t position, int64_t index) const;
 
   // The positions of the nodes of some ops, and of the outputs.
   const std::vector<int32_t>& inputs() const { return inputs_; }
@@ -57,6 +66,7 @@ class Trace {
     // The references to the node that the trace accounts for.
     int32_t uses = 0;
     int32_t output_index = -1;
+    int32_t depth;
   };
 
   int32_t visit(const ir::Node* root);
@@ -65,8 +75,11 @@ class Trace {
   std::vector<Entry> entries_;
   // Of the outputs and of the nodes that have several references. Others are met only once.
   NodePositions positions_;
-  std::vector<int32_t> operands_, inputs_, scalars_, checks_, collectives_, output_positions_;
+  // For each node its operands, and then the parameters and results of each of its regions.
+  std::vector<int32_t> operands_;
+  std::vector<int32_t> inputs_, scalars_, checks_, collectives_, output_positions_;
   std::vector<ir::Value> outputs_;
+  int32_t depth_ = 0;
   Hash structure_;
   Numbers numbers_;
 };

@@ -1,9 +1,9 @@
 #include "ir/build/builder.h"
-#include "support/error.h"
+#include "ir/results.h"
 
 namespace tpu::ir {
 
-Value Attention::build(Result result) const {
+Values Attention::build() const {
   require_kind(query.dtype(), info(Op::Attention).accepts);
   TPU_REQUIRE(key.dtype() == query.dtype() && value.dtype() == query.dtype(),
               "expected query, key and value of the same dtype, but got ", info(query.dtype()).name,
@@ -29,20 +29,15 @@ Value Attention::build(Result result) const {
                 key.shape(), ", but got ", query_segments.shape(), " and ", key_segments.shape());
     operands.append({query_segments, key_segments});
   }
-  Dims shape = query.shape().slice(0, 3);
-  if (result == Result::Output) shape.push_back(value.size(3));
-  if (result >= Result::QueryGrad) {
-    shape = operands[static_cast<int>(result) - static_cast<int>(Result::QueryGrad)].shape();
-    operands.append({output, log_sum_exp, output_grad});
-  }
-  const DType dtype = result == Result::LogSumExp ? wide(query.dtype()) : query.dtype();
-  return make(Op::Attention, dtype, std::move(shape), std::move(operands),
-              attr::Attention{static_cast<int64_t>(result), behind, ahead, precision, bool(bias),
-                              bool(key_count), bool(query_segments)});
-}
-
-Attention::Result Attention::result_of(const Node& node) {
-  return static_cast<Result>(node.as<attr::Attention>().result);
+  if (output_grad) operands.append({output, log_sum_exp, output_grad});
+  return make_several(Op::Attention, std::move(operands),
+                      attr::Attention{.behind = behind,
+                                      .ahead = ahead,
+                                      .precision = precision,
+                                      .has_bias = static_cast<bool>(bias),
+                                      .has_key_count = static_cast<bool>(key_count),
+                                      .has_segments = static_cast<bool>(query_segments),
+                                      .is_gradient = static_cast<bool>(output_grad)});
 }
 
 Attention Attention::of(const Node& node, const Values& operands) {
@@ -61,7 +56,7 @@ Attention Attention::of(const Node& node, const Values& operands) {
     attention.query_segments = operands[next++];
     attention.key_segments = operands[next++];
   }
-  if (next < operands.size()) {
+  if (pattern.is_gradient) {
     attention.output = operands[next];
     attention.log_sum_exp = operands[next + 1];
     attention.output_grad = operands[next + 2];

@@ -113,9 +113,9 @@ Value arg_pool(const Value& x, const Value& labels, const Slides& slides);
 // Along the last axis.
 Value fft(const Value& x, Transform transform, int64_t length);
 
-// A loop's body is part of the same graph: it is the nodes that depend on its Carried leaves,
-// whose first attribute is the depth of nesting. It cannot hold a `check`.
-// Operands of a Loop: the first state, the Carried leaves, the next state, and the condition.
+// The functions are called at once, to build regions. They may use any value from outside, and
+// build anything but a collective. What does not depend on a loop's state is computed before the
+// loop.
 Values while_loop(const Values& initial, const std::function<Value(const Values&)>& condition,
                   const std::function<Values(const Values&)>& body);
 // The body also gets the number of its turn, in the dtype of `turns`.
@@ -124,7 +124,10 @@ Values for_loop(const Value& turns, const Values& initial,
 Values for_loop(int64_t turns, const Values& initial,
                 const std::function<Values(const Value&, const Values&)>& body);
 
-// Its Result nodes pick results as those of a Loop do.
+// Only the side that `condition` chooses runs. Both give values of the same types.
+Values branch(const Value& condition, const std::function<Values()>& if_true,
+              const std::function<Values()>& if_false);
+
 Values call(std::shared_ptr<const Foreign> function, const Values& arguments,
             const std::vector<Type>& results);
 
@@ -132,10 +135,8 @@ Values call(std::shared_ptr<const Foreign> function, const Values& arguments,
 Value exchange(const Collective& collective, const Value& x);
 
 // Scaled dot-product attention over [batch, heads, length, features], with grouped queries.
-// It stays one node so that each target can choose how to compute it.
+// It stays one node so that each platform can choose how to compute it.
 struct Attention {
-  enum class Result : uint8_t { Output, LogSumExp, QueryGrad, KeyGrad, ValueGrad };
-
   Value query, key, value;
   Value scale;
   Value bias;  // Of rank 4, broadcast against the scores; optional.
@@ -149,10 +150,11 @@ struct Attention {
   int64_t behind = kUnlimited, ahead = kUnlimited;
   Precision precision = Precision::Highest;
 
-  Value build(Result result) const;
+  // Gives the output and the log-sum-exp of the scores; or, if there is an `output_grad`, the
+  // gradients of the query, the key and the value.
+  Values build() const;
   // Takes `node` apart again, with `operands` in place of its own.
   static Attention of(const Node& node, const Values& operands);
-  static Result result_of(const Node& node);
 };
 
 // Is `x`; but nothing is computed from it before `anchor` has been.

@@ -1,7 +1,7 @@
 #include <cmath>
 
 #include "ir/build/math.h"
-#include "support/error.h"
+#include "ir/results.h"
 
 namespace tpu::ir {
 namespace {
@@ -75,9 +75,8 @@ Sorted sort(const Value& x, int64_t axis, bool descending) {
   require_kind(x.dtype(), info(Op::Sort).accepts);
   require_axis(Op::Sort, x, axis);
   const Value positions = iota(x.shape(), axis, index_dtype(x.size(axis)));
-  return {make(Op::Sort, x.dtype(), x.shape(), {x, positions}, attr::Sort{axis, descending, 0}),
-          make(Op::Sort, positions.dtype(), x.shape(), {x, positions},
-               attr::Sort{axis, descending, 1})};
+  const Values sorted = make_several(Op::Sort, {x, positions}, attr::Sort{axis, descending});
+  return {sorted[0], sorted[1]};
 }
 
 Value sorts_last(DType dtype, bool descending) {
@@ -131,12 +130,7 @@ Value ragged_matmul(const Value& a, const Value& b, const Value& sizes, Precisio
 
 Values call(std::shared_ptr<const Foreign> function, const Values& arguments,
             const std::vector<Type>& results) {
-  const Value called =
-      make(Op::Call, DType::Bool, {}, arguments, attr::Call{std::move(function), results});
-  Values values;
-  for (const auto& [dtype, shape] : results)
-    values.push_back(make(Op::Result, dtype, shape, {called}, attr::Result{values.size()}));
-  return values;
+  return make_several(Op::Call, arguments, attr::Call{std::move(function), results});
 }
 
 Value exchange(const Collective& collective, const Value& x) {

@@ -1,12 +1,12 @@
 #include "lower/stablehlo/printer.h"
 
-#include <bit>
 #include <map>
 #include <optional>
+#include <span>
 #include <unordered_map>
 
-#include "ir/build/builder.h"
 #include "ir/build/math.h"
+#include "ir/results.h"
 #include "lower/stablehlo/attributes.h"
 #include "support/error.h"
 
@@ -16,6 +16,17 @@ namespace {
 using namespace ir;
 
 std::string type_of(const Value& value) { return tensor_type(value.dtype(), value.shape()); }
+
+std::string text_of(const Type& type) { return tensor_type(type.dtype, type.shape); }
+
+// An ArgPool gives the greatest elements too, and an After its anchor.
+std::vector<Type> stablehlo_results(const Node& node) {
+  if (has_several_results(node.op)) return result_types(node);
+  const Type own{node.dtype, node.shape};
+  if (node.op == Op::ArgPool) return {{node.operands[0].dtype(), node.shape}, own};
+  if (node.op == Op::After) return {own, {node.operands[1].dtype(), node.operands[1].shape()}};
+  return {own};
+}
 
 // StableHLO takes the indices as one value, stacked along a last axis.
 Value stack(const Values& indices) {
@@ -90,23 +101,19 @@ Graph arg_pool_region(const Node& node) {
 // Prints the body of a function or of a region. Identical lines are printed once.
 class BlockPrinter {
  public:
-  // The names of a region differ from those around it by `prefix`. A part of a loop at `depth`
-  // sees the names of `outer`, which has printed all that does not depend on the loop's state.
-  BlockPrinter(const Graph& graph, std::string prefix, const BlockPrinter* outer = nullptr,
-               int64_t depth = 0)
-      : prefix_(std::move(prefix)),
-        outer_(outer),
-        nesting_(outer != nullptr ? outer->nesting_ : std::make_shared<Nesting>(nesting_of(graph))),
-        results_(graph.results.begin(), graph.results.end()) {
-    for (const Value& parameter : graph.parameters) {
-      const std::string name = str('%', prefix_, "arg", parameters_.size());
+  // The names of a region differ from those around it by `prefix`. Its last parameters are values
+  // from outside, which StableHLO has it use by their `outer` names.
+  BlockPrinter(const Graph& graph, std::string prefix, std::span<const std::string> outer = {})
+      : prefix_(std::move(prefix)), results_(graph.results.begin(), graph.results.end()) {
+    const size_t own = graph.parameters.size() - outer.size();
+    for (size_t i = 0; i < graph.parameters.size(); ++i) {
+      const Value& parameter = graph.parameters[i];
+      const std::string name = i < own ? str('%', prefix_, "arg", i) : outer[i - own];
       names_[parameter.node()] = name;
-      parameters_.push_back(str(name, ": ", type_of(parameter)));
+      if (i < own) parameters_.push_back(str(name, ": ", type_of(parameter)));
     }
-    const int64_t level = outer != nullptr ? depth + 1 : 0;
-    const auto is_named = [&](const Node* node) { return find_name(node) != nullptr; };
-    for (const Node* node : topological_order(graph, is_named)) {
-      if (std::cmp_equal(std::bit_width(nesting_->at(node)), level)) print(*node);
+    for (const Node* node : topological_order(graph)) {
+      if (!names_.contains(node)) names_[node] = print(*node);
     }
   }
 
@@ -118,26 +125,17 @@ class BlockPrinter {
   }
 
  private:
-  const std::string* find_name(const Node* node) const {
-    for (const BlockPrinter* block = this; block != nullptr; block = block->outer_) {
-      if (const auto found = block->names_.find(node); found != block->names_.end())
-        return &found->second;
-    }
-    return nullptr;
-  }
   std::string names(const Values& values) const {
-    return join(values | std::views::transform([&](const Value& value) {
-                  const std::string* name = find_name(value.node());
-                  TPU_REQUIRE(name != nullptr, value->origin, " uses a value outside its loop");
-                  return *name;
-                }));
+    return join(values |
+                std::views::transform([&](const Value& x) { return names_.at(x.node()); }));
   }
   static std::string types(const Values& values) {
     return join(values | std::views::transform(type_of));
   }
 
   std::string as_region() const {
-    return str("{\n  ^bb0(", join(parameters_), "):\n", body("stablehlo.return"), "  }");
+    return str("{\n", parameters_.empty() ? "" : str("  ^bb0(", join(parameters_), "):\n"),
+               body("stablehlo.return"), "  }");
   }
 
   static std::string region_of(const Node& node) {
@@ -160,62 +158,40 @@ class BlockPrinter {
     return entry->second;
   }
 
-  std::string print_loop(const Node& node) {
-    const int64_t count = node.operands.size() / 3;
-    const Values initial = node.operands.slice(0, count);
-    const auto* carried = node.operands.begin() + count;
-    const auto part = [&](const Value* first, const Value* last) {
-      const Graph graph{.parameters = {carried, carried + count}, .results = {first, last}};
-      return BlockPrinter(graph, str(prefix_, 'l', printed_.size(), '_'), this,
-                          node.as<attr::Loop>().depth)
-          .as_region();
-    };
+  // The operands of a Loop or a Branch that are not its `own` are only used by its regions.
+  std::string print_with_regions(const Node& node) {
+    const std::vector<Type> results = ir::result_types(node);
+    const int64_t state = node.op == Op::Loop ? std::ssize(results) : 0;
+    std::vector<std::string> outer, regions;
+    for (const Value& x : node.operands.slice(state, node.operands.size()))
+      outer.push_back(names({x}));
+    for (const Graph* graph : regions_of(node))
+      regions.push_back(
+          BlockPrinter(*graph, str(prefix_, 'l', printed_.size(), '_'), outer).as_region());
+    const Values own = node.operands.slice(0, std::max<int64_t>(state, 1));
     return emit(node,
-                str('"', name_of(node), "\"(", names(initial), ") (",
-                    part(carried + 2 * count, node.operands.end()), ", ",
-                    part(carried + count, carried + 2 * count), ") : (", types(initial), ") -> (",
-                    types(initial), ')'),
-                count);
+                str('"', name_of(node), "\"(", names(own), ") (", join(regions), ") : (",
+                    types(own), ") -> (", join(results | std::views::transform(text_of)), ')'),
+                std::ssize(results));
   }
 
-  std::string print_op(const Node& node) {
+  std::string print(const Node& node) {
+    if (node.op == Op::Result) return str(names(node.operands), '#', node.as<attr::Result>().index);
+    if (has_regions(node.op)) return print_with_regions(node);
     TPU_REQUIRE(!name_of(node).empty(), info(node.op).name, " has no StableHLO form");
-    // These yield a result for each of their first two operands, and the node picks one.
-    const bool pair = node.op == Op::Sort || node.op == Op::ArgPool || node.op == Op::After;
-    std::vector<std::string> results;
-    if (node.op == Op::Call) {
-      for (const auto& [dtype, shape] : node.as<attr::Call>().results)
-        results.push_back(tensor_type(dtype, shape));
-    } else if (pair) {
-      for (const Value& x : node.operands.slice(0, 2))
-        results.push_back(tensor_type(x.dtype(), node.op == Op::ArgPool ? node.shape : x.shape()));
-    } else {
-      results.push_back(tensor_type(node.dtype, node.shape));
-    }
-    const std::string listed = attributes_of(node);
+    const std::vector<Type> results = stablehlo_results(node);
+    const std::string listed = attributes_of(node),
+                      gives = join(results | std::views::transform(text_of));
     const std::string name =
         emit(node,
              str('"', name_of(node), "\"(", names(node.operands), ')', region_of(node),
                  listed.empty() ? "" : str(" {", listed, '}'), " : (", types(node.operands),
-                 ") -> ", results.size() == 1 ? results[0] : str('(', join(results), ')')),
+                 ") -> ", results.size() == 1 ? gives : str('(', gives, ')')),
              std::ssize(results));
-    const int64_t picked = node.op == Op::Sort      ? node.as<attr::Sort>().picked
-                           : node.op == Op::ArgPool ? 1
-                                                    : 0;
-    return pair ? str(name, '#', picked) : name;
-  }
-
-  void print(const Node& node) {
-    if (node.op == Op::Result) {
-      names_[&node] = str(names(node.operands), '#', node.as<attr::Result>().index);
-    } else {
-      names_[&node] = node.op == Op::Loop ? print_loop(node) : print_op(node);
-    }
+    return node.op == Op::ArgPool ? name + "#1" : node.op == Op::After ? name + "#0" : name;
   }
 
   std::string prefix_;
-  const BlockPrinter* outer_;
-  std::shared_ptr<const Nesting> nesting_;
   Values results_;
   std::vector<std::string> parameters_;
   std::unordered_map<const Node*, std::string> names_;
@@ -225,7 +201,7 @@ class BlockPrinter {
 
 std::string called_functions(const Graph& graph, std::string Foreign::* form) {
   std::map<int64_t, const Foreign*> called;
-  for (const Node* node : topological_order(graph)) {
+  for (const Node* node : all_nodes(graph)) {
     if (node->op != Op::Call) continue;
     const Foreign& function = *node->as<attr::Call>().function;
     called[function.id] = &function;

@@ -62,7 +62,7 @@ Graph limit_fusion(const Graph& graph) {
 bool has_small_loops(const Graph& graph) {
   constexpr int64_t kSmallLoop = 1 << 15;
   int64_t excess = 0;
-  for (const Node* node : topological_order(graph)) {
+  for (const Node* node : all_nodes(graph)) {
     if (node->op == Op::Reduce || node->op == Op::Pool) {
       excess += node->operands[0].numel() - kSmallLoop;
     } else if (!node->shape.empty() &&

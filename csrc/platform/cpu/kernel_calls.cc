@@ -2,6 +2,7 @@
 
 #include "ir/build/builder.h"
 #include "ir/build/math.h"
+#include "ir/results.h"
 
 namespace tpu::platform {
 namespace {
@@ -29,11 +30,11 @@ Value ragged_product(const Node& node, const Values& operands) {
 }
 
 // Reads only the keys that are there, where the expansion would mask all of their padding.
-Value attention(const Node& node, const Values& operands, bool saves_statistics) {
+Value attention_output(const Node& node, const Value& several, bool saves_statistics) {
   constexpr int64_t kFewQueries = 16;
-  const Attention in = Attention::of(node, operands);
+  const Attention in = Attention::of(*several.node(), several->operands);
   // The expansion that gives the statistics for a backward pass gives the output too.
-  if (Attention::result_of(node) != Attention::Result::Output || !kernels_read(in.query) ||
+  if (in.output_grad || node.as<attr::Result>().index != 0 || !kernels_read(in.query) ||
       in.key.numel() == 0 || (saves_statistics && in.query.size(2) > kFewQueries) ||
       in.query_segments || in.behind != Attention::kUnlimited ||
       (in.ahead != 0 && in.ahead != Attention::kUnlimited)) {
@@ -77,15 +78,20 @@ Value sort_keys(Value x) {
 
 // XLA calls a function for each comparison.
 Value sorted(const Node& node, const Values& operands) {
-  const auto& [axis, descending, picked] = node.as<attr::Sort>();
-  const int64_t last = node.shape.size() - 1, count = product(node.shape);
+  const auto& [axis, descending] = node.as<attr::Sort>();
+  const Value& x = operands[0];
+  const int64_t last = x.rank() - 1, count = x.numel();
   if (count == 0 || index_dtype(count) != DType::S32) return {};
-  const Dims rows{count / node.shape[axis], node.shape[axis]};
-  const Value keys = sort_keys(reshape(move_axis(operands[0], axis, last), rows));
+  const Dims rows{count / x.size(axis), x.size(axis)};
+  const Value keys = sort_keys(reshape(move_axis(x, axis, last), rows));
   const Value order = call_kernel(CpuKernel::Sort, DType::S32, rows, {descending ? ~keys : keys});
-  const Value wanted = move_axis(operands[picked], axis, last);
-  const Value result = gather(reshape(wanted, rows), {0, 1}, {iota(rows, 0, DType::S32), order});
-  return move_axis(reshape(result, wanted.shape()), last, axis);
+  Values results;
+  for (const Value& operand : operands) {
+    const Value moved = move_axis(operand, axis, last);
+    const Value taken = gather(reshape(moved, rows), {0, 1}, {iota(rows, 0, DType::S32), order});
+    results.push_back(move_axis(reshape(taken, moved.shape()), last, axis));
+  }
+  return tuple(results);
 }
 
 // XLA updates a narrow float by widening all of it, which for a cache of keys is most of a step.
@@ -115,13 +121,17 @@ Value call_kernel(CpuKernel kernel, DType dtype, const Dims& shape, Values opera
 }
 
 Graph use_cpu_kernels(const Graph& graph) {
-  const bool saves_statistics = std::ranges::any_of(topological_order(graph), [](const Node* node) {
-    return node->op == Op::Attention && Attention::result_of(*node) == Attention::Result::LogSumExp;
+  const bool saves_statistics = std::ranges::any_of(all_nodes(graph), [](const Node* node) {
+    const auto* several = node->op != Op::Result
+                              ? nullptr
+                              : std::get_if<attr::Attention>(&node->operands[0]->attributes);
+    return several != nullptr && !several->is_gradient && node->as<attr::Result>().index == 1;
   });
   Value latest_collective;
   return rewrite(graph, [&](const Node& node, const Values& operands) {
     if (node.op == Op::Matmul) return matrix_product(node, operands);
-    if (node.op == Op::Attention) return attention(node, operands, saves_statistics);
+    if (node.op == Op::Result && operands[0]->op == Op::Attention)
+      return attention_output(node, operands[0], saves_statistics);
     if (node.op == Op::Sort) return sorted(node, operands);
     if (node.op == Op::RaggedMatmul) return ragged_product(node, operands);
     // Between the devices of one process, XLA's own collectives work.

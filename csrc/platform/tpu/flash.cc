@@ -5,6 +5,7 @@
 #include "host/settings.h"
 #include "host/subprocess.h"
 #include "ir/build/math.h"
+#include "ir/results.h"
 #include "lower/attention.h"
 #include "support/text.h"
 
@@ -36,12 +37,14 @@ Hash FlashKernels::fingerprint() const {
 }
 
 lower::Pass FlashKernels::long_attention_pass(bool for_tpu) {
-  const auto compute = [this, for_tpu](const Attention& attention) {
-    const Values results = attend(attention, for_tpu);
-    return results.empty() ? lower::tiled_attention(attention) : results;
-  };
-  return {"tile-long-attention",
-          [compute](const Graph& graph) { return lower::rewrite_attention(graph, compute); }};
+  return lower::rewriting(
+      "tile-long-attention", Op::Attention,
+      [this, for_tpu](const Node& node, const Values& operands) {
+        const Attention attention = Attention::of(node, operands);
+        if (!lower::is_long(attention)) return Value();
+        const Values results = attend(attention, for_tpu);
+        return tuple(results.empty() ? lower::tiled_attention(attention) : results);
+      });
 }
 
 std::shared_ptr<const Foreign> FlashKernels::find_or_export(

@@ -48,13 +48,10 @@ Attention attention_of(V query, V key, V value, Value bias, bool causal,
 Call::Returns attend(Call& call, V query, V key, V value, V bias, double dropout, bool causal,
                      bool /*return_debug_mask*/, std::optional<double> scale) {
   TORCH_CHECK_NOT_IMPLEMENTED(dropout == 0, "fused attention on device \"tpu\" has no dropout");
-  const Attention attention = attention_of(query, key, value, bias, causal, scale);
-  const auto result = [&](Attention::Result which) {
-    return to_tensor(attention.build(which), call.device());
-  };
+  const Values results = attention_of(query, key, value, bias, causal, scale).build();
   const Tensor unused = to_tensor(zeros({0}, DType::S64), call.device());
-  return {result(Attention::Result::Output),
-          result(Attention::Result::LogSumExp),
+  return {to_tensor(results[0], call.device()),
+          to_tensor(results[1], call.device()),
           unused,
           unused,
           query.size(2),
@@ -74,9 +71,9 @@ Values attend_backward(Call& call, V grad, V query, V key, V value, V bias,
   attention.output_grad = grad;
   TORCH_CHECK_NOT_IMPLEMENTED(!wanted[3],
                               "fused attention on device \"tpu\" gives no gradient for its mask");
-  using enum Attention::Result;
-  return {attention.build(QueryGrad), attention.build(KeyGrad), attention.build(ValueGrad),
-          Value()};
+  Values gradients = attention.build();
+  gradients.push_back(Value());
+  return gradients;
 }
 
 const OpFamily kAttention([] {

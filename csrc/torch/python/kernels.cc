@@ -55,7 +55,6 @@ Tensors call_foreign(const std::shared_ptr<ir::Foreign>& function, const Tensors
 Tensors attend(const Tensors& inputs, bool has_segments, double scale,
                std::optional<int64_t> behind, std::optional<int64_t> ahead) {
   return record("splash_sdpa", inputs, [&](const ir::Values& in) -> ir::Values {
-    using enum ir::Attention::Result;
     constexpr int64_t kUnlimited = ir::Attention::kUnlimited;
     ir::Attention attention{.query = in[0],
                             .key = in[1],
@@ -69,11 +68,11 @@ Tensors attend(const Tensors& inputs, bool has_segments, double scale,
       attention.key_segments = ir::convert(in[4], ir::DType::S32);
     }
     const int64_t next = has_segments ? 5 : 3;
-    if (in.size() == next) return {attention.build(Output), attention.build(LogSumExp)};
+    if (in.size() == next) return attention.build();
     attention.output = in[next];
     attention.log_sum_exp = in[next + 1];
     attention.output_grad = in[next + 2];
-    return {attention.build(QueryGrad), attention.build(KeyGrad), attention.build(ValueGrad)};
+    return attention.build();
   });
 }
 

@@ -1,0 +1,62 @@
+#include "ir/results.h"
+
+#include "ir/graph.h"
+
+namespace tpu::ir {
+namespace {
+
+std::vector<Type> types_of(const auto& values) {
+  std::vector<Type> types;
+  types.reserve(values.size());
+  for (const Value& value : values) types.push_back({value.dtype(), value.shape()});
+  return types;
+}
+
+std::vector<Type> attention_types(const Node& node) {
+  if (node.as<attr::Attention>().is_gradient) return types_of(node.operands.slice(0, 3));
+  const Value &query = node.operands[0], &value = node.operands[2];
+  const Dims rows = query.shape().slice(0, 3);
+  return {{query.dtype(), {rows[0], rows[1], rows[2], value.size(3)}}, {wide(query.dtype()), rows}};
+}
+
+}  // namespace
+
+std::vector<Type> result_types(const Node& node) {
+  switch (node.op) {
+    case Op::Sort:
+    case Op::Tuple:
+      return types_of(node.operands);
+    case Op::Attention:
+      return attention_types(node);
+    case Op::Loop:
+      return types_of(node.as<attr::Loop>().body->results);
+    case Op::Branch:
+      return types_of(node.as<attr::Branch>().if_true->results);
+    case Op::Call:
+      return node.as<attr::Call>().results;
+    default:
+      fail(info(node.op).name, " does not have several results");
+  }
+}
+
+Values make_several(Op op, Values operands, Attributes attributes) {
+  const Value several = make(op, DType::Bool, {}, std::move(operands), std::move(attributes));
+  Values results;
+  for (auto& [dtype, shape] : result_types(*several.node()))
+    results.push_back(
+        make(Op::Result, dtype, std::move(shape), {several}, attr::Result{results.size()}));
+  return results;
+}
+
+Value result(const Value& several, int64_t index) {
+  std::vector<Type> types = result_types(*several.node());
+  TPU_REQUIRE(index >= 0 && index < std::ssize(types), info(several->op).name, " has no result ",
+              index);
+  if (several->op == Op::Tuple) return several->operands[index];
+  return make(Op::Result, types[index].dtype, std::move(types[index].shape), {several},
+              attr::Result{index});
+}
+
+Value tuple(Values values) { return make(Op::Tuple, DType::Bool, {}, std::move(values)); }
+
+}  // namespace tpu::ir
