@@ -20,6 +20,10 @@ if HAS_LIBTPU:
 import torch  # noqa: E402
 from support import QUICK_CODE, forget_programs  # noqa: E402
 
+from torch_tpu import _C  # noqa: E402
+
+_C.verify_passes()
+
 
 def pytest_collection_finish():
     # Each full collection would otherwise walk the operator database and all that is imported.

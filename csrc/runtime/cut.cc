@@ -22,6 +22,17 @@ using ir::Node;
 using ir::Value;
 using Nodes = std::unordered_set<const Node*>;
 
+// The nodes behind `values` that are a `source`, or depend on one.
+Nodes depending_on(std::vector<Value> values, const std::function<bool(const Node*)>& is_source) {
+  Nodes found;
+  const auto is_found = [&](const Value& operand) { return found.contains(operand.node()); };
+  const ir::Graph graph{.results = std::move(values)};
+  for (const Node* node : ir::topological_order(graph)) {
+    if (is_source(node) || std::ranges::any_of(node->operands, is_found)) found.insert(node);
+  }
+  return found;
+}
+
 class Cut {
  public:
   Cut(Device& device, Recorder recorder, Executor& executor)
@@ -29,7 +40,7 @@ class Cut {
 
   void run() {
     try {
-      launch(nullptr);
+      while (!launch(nullptr)) continue;
     } catch (const std::exception&) {
       const host::Interruptibility never(false);
       // Without its collectives, the rest may well run at the next cut.
@@ -48,14 +59,16 @@ class Cut {
             [only](const Node* node) { return only->contains(node); }};
   }
 
-  void launch(const Nodes* only) {
+  // False if it has to begin again.
+  bool launch(const Nodes* only) {
     Claim slots = claim(only);
     std::vector<Value> values = slots.take_values();
-    if (values.empty()) return;
+    if (values.empty()) return true;
     std::vector<const Node*> holders;
     holders.reserve(values.size());
     for (const Value& value : values) holders.push_back(value.node());
     const shapes::Trace trace(std::move(values));
+    if (only == nullptr && adopt_other_users(nodes_at(trace, trace.collectives()))) return false;
     const std::vector<const Node*> inputs = nodes_at(trace, trace.inputs());
     std::vector<bool> donatable =
         only == nullptr ? trace.find_donatable(holders) : std::vector<bool>(inputs.size());
@@ -66,20 +79,26 @@ class Cut {
         [&](const std::vector<const Node*>& held) { donatable = trace.find_donatable(held); });
     const std::vector<Value> results = prepared->launch(donatable);
     slots.resolve([&](const Node* node) { return results[trace.output_index(node)]; });
+    return true;
+  }
+
+  // Two threads may each compute a node that both need, but a collective must run only once. So
+  // this cut also takes whatever else needs one of its collectives.
+  bool adopt_other_users(const std::vector<const Node*>& collectives) {
+    if (collectives.empty() || recorder_ == kEverybody) return false;
+    const Nodes own(collectives.begin(), collectives.end());
+    const Nodes users = depending_on(device_.pending.values(),
+                                     [&](const Node* node) { return own.contains(node); });
+    return device_.pending.hand_over(
+        recorder_, [&](Recorder /*owner*/, const Node* node) { return users.contains(node); });
   }
 
   // The other ranks would not join in a second attempt at a collective. Gives whether there was
   // one.
   bool spoil_collectives(const std::exception_ptr& failure) {
-    const ir::Graph pending{.results = claim(nullptr).take_values()};
-    Nodes spoiled;
-    for (const Node* node : ir::topological_order(pending)) {
-      const auto is_spoiled = [&](const Value& operand) {
-        return spoiled.contains(operand.node());
-      };
-      if (node->op == ir::Op::Collective || std::ranges::any_of(node->operands, is_spoiled))
-        spoiled.insert(node);
-    }
+    const Nodes spoiled = depending_on(claim(nullptr).take_values(), [](const Node* node) {
+      return node->op == ir::Op::Collective;
+    });
     claim(&spoiled).spoil(failure);
     return !spoiled.empty();
   }
@@ -178,7 +197,8 @@ void finish_op(int device, uint32_t op) {
 void end_recorder(Recorder recorder) {
   Runtime& runtime = Runtime::get();
   for (int device = 0; device < kMostDevices && !runtime.in_bad_fork(); ++device) {
-    runtime.device(device).pending.disown(recorder);
+    runtime.device(device).pending.hand_over(
+        kNobody, [&](Recorder owner, const Node* /*node*/) { return owner == recorder; });
     runtime.device(device).cut_policy.reset(recorder);
   }
 }

@@ -147,11 +147,23 @@ void PendingSlots::await_claims(Recorder recorder) {
   });
 }
 
-void PendingSlots::disown(Recorder recorder) {
+std::vector<Value> PendingSlots::values() {
+  std::vector<Value> values;
+  const std::scoped_lock lock(mutex_);
+  for (const Slot* slot = pending_.first; slot != nullptr; slot = slot->next_)
+    values.push_back(slot->value_);
+  return values;
+}
+
+bool PendingSlots::hand_over(Recorder recorder,
+                             const std::function<bool(Recorder, const Node*)>& wanted) {
+  bool changed = false;
   const std::scoped_lock lock(mutex_);
   for (Slot* slot = pending_.first; slot != nullptr; slot = slot->next_) {
-    if (slot->recorder_ == recorder) slot->recorder_ = kNobody;
+    if (wanted(slot->recorder_, slot->value_.node()))
+      changed |= std::exchange(slot->recorder_, recorder) != recorder;
   }
+  return changed;
 }
 
 Claim::Claim(Device& device, Recorder recorder, bool of_dry_run,

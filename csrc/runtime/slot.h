@@ -90,7 +90,9 @@ class PendingSlots {
 
   // Waits for the cuts of other threads that have claimed slots which `recorder` uses.
   void await_claims(Recorder recorder);
-  void disown(Recorder recorder);
+  std::vector<ir::Value> values();
+  // Gives to `recorder` the pending slots that are `wanted`. Tells whether any was another's.
+  bool hand_over(Recorder recorder, const std::function<bool(Recorder, const ir::Node*)>& wanted);
 
  private:
   friend class Slot;

@@ -1,5 +1,6 @@
 #include "torch/dispatch/recording.h"
 
+#include <c10/util/thread_name.h>
 #include <torch/csrc/autograd/autograd.h>
 #include <torch/csrc/autograd/engine.h>
 
@@ -11,6 +12,40 @@
 #include "torch/tensor/convert.h"
 
 namespace tpu::device {
+namespace {
+
+class ThreadIdentity {
+ public:
+  ThreadIdentity() = default;
+  ThreadIdentity(const ThreadIdentity&) = delete;
+  ThreadIdentity& operator=(const ThreadIdentity&) = delete;
+  ~ThreadIdentity() { runtime::end_recorder(own_); }
+
+  runtime::Recorder in_pass(int pass) {
+    // Between passes, autograd's own threads run the callbacks of the pass that has just ended.
+    if (pass < 0) return is_autograd_thread_ ? latest_ : own_;
+    // One of its threads serves the passes of several callers in turn.
+    auto& [known, recorder] = passes_[pass % passes_.size()];
+    if (std::exchange(known, pass + 1) != pass + 1) {
+      const auto node = torch::autograd::get_current_node();
+      recorder = node ? node->thread_id() : own_;
+    }
+    return latest_ = recorder;
+  }
+
+ private:
+  const runtime::Recorder own_ = at::RecordFunction::currentThreadId();
+  const bool is_autograd_thread_ = c10::getThreadName().starts_with("pt_autograd");
+  runtime::Recorder latest_ = own_;
+  std::array<std::pair<int, runtime::Recorder>, 64> passes_{};
+};
+
+}  // namespace
+
+runtime::Recorder identify_recorder() {
+  thread_local ThreadIdentity identity;
+  return identity.in_pass(torch::autograd::get_current_graph_task_id());
+}
 
 void finish_op(c10::DeviceIndex device, uint32_t op) {
   // The end of a backward pass is a cut: there the activations are gone, and a training loop
@@ -20,7 +55,7 @@ void finish_op(c10::DeviceIndex device, uint32_t op) {
   if (pass >= 0 && std::exchange(watched_pass, pass) != pass) {
     // Python handles signals on the thread that waits for the pass, so this one just lets it go.
     torch::autograd::Engine::get_default_engine().queue_callback(
-        [] { host::unless_interrupted(cut_all); });
+        [recorder = identify_recorder()] { host::unless_interrupted([=] { cut_all(recorder); }); });
   }
   translate_errors([&] { runtime::finish_op(device, op); });
 }
@@ -39,10 +74,10 @@ void wait_for_autograd_threads() {
   }
 }
 
-void cut_all() {
+void cut_all(runtime::Recorder recorder) {
   if (!runtime::Runtime::get().started() || runtime::Runtime::get().in_bad_fork()) return;
   for (int device = 0; device < device_count(); ++device) {
-    translate_errors([&] { runtime::cut(device); });
+    translate_errors([&] { runtime::cut(device, recorder); });
   }
 }
 

@@ -2,13 +2,19 @@
 
 #include <c10/core/Device.h>
 
+#include "runtime/recorder.h"
+
 namespace tpu::device {
 
 // Ends the recording of one op; `op` tells it from other ops. May cut the graph.
 void finish_op(c10::DeviceIndex device, uint32_t op);
 
-// Launches what every device has pending. Does nothing if the runtime has not started.
-void cut_all();
+// The thread for which this one records: itself, or in a backward pass the one whose graph that is.
+runtime::Recorder identify_recorder();
+
+// Launches what `recorder` has pending on every device. Does nothing if the runtime has not
+// started.
+void cut_all(runtime::Recorder recorder);
 
 // Autograd's threads let go of a backward pass after its caller has gone on, and need Python's lock
 // for that. If Python has begun to exit by then, the process aborts. Call this without the lock.

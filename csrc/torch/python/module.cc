@@ -39,6 +39,7 @@ void register_backend(std::map<std::string, std::string> plugins,
                                     cpu_kernels::handlers(carry),
                                     {std::move(flash_command), std::move(flash_files)}});
   Runtime::get().diagnostics.reports.set_listener(tell_python);
+  runtime::identify_recorders_with(device::identify_recorder);
   host::set_signal_handler(handle_signals);
   device::register_backend();
 }
@@ -111,7 +112,7 @@ PYBIND11_MODULE(TPU_MODULE, module) {
   module.def("default_generator", [](c10::DeviceIndex index) {
     return py::reinterpret_steal<py::object>(THPGenerator_Wrap(device::default_generator(index)));
   });
-  module.def("cut", unlocked(device::cut_all));
+  module.def("cut", unlocked(+[] { device::cut_all(runtime::current_recorder()); }));
   module.def("metrics", metrics);
   module.def("eager_mode", [] { return static_cast<int>(Runtime::get().eager_mode()); });
   module.def("set_eager_mode",
