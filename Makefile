@@ -88,6 +88,7 @@ bench: setup build/peers/ready
 	$(BIN)/python benchmarks/peers.py --peer-python build/peers/bin/python --chart docs/speed.svg
 	$(BIN)/python benchmarks/growth.py
 	$(BIN)/python benchmarks/compiles.py
+	$(BIN)/python benchmarks/repetition.py
 	$(BIN)/python benchmarks/compiled.py
 	$(BIN)/python benchmarks/scaling.py
 	$(BIN)/python benchmarks/attention_and_experts.py

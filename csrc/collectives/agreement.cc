@@ -96,7 +96,10 @@ programs::Selection Agreement::select(const shapes::Trace& trace, std::vector<bo
   const std::shared_ptr<Group> world = groups_.world();
   const Numbers groups = groups_of(trace);
   Hash shared = outline(trace, groups).add(pjrt::compile_options(flags));
-  const Hash details = Hash().add_all(trace.numbers()).add_all(donatable);
+  // The blocks follow the order of recording, so ranks that recorded in other orders run it whole.
+  const auto order = static_cast<int64_t>(Hash().add_all(trace.recording_order()).word());
+  bool may_split = true;
+  const Hash details = Hash().add_all(trace.numbers()).add_all(donatable).add(order);
   const std::vector<Numbers> intents = require_same(
       *world, {kProgram, std::ssize(trace.collectives()), static_cast<int64_t>(shared.word()),
                static_cast<int64_t>(details.word())});
@@ -104,6 +107,7 @@ programs::Selection Agreement::select(const shapes::Trace& trace, std::vector<bo
   shapes::Padding padding{.pattern = trace.numbers()};
   if (std::ranges::count(intents, intents[0]) != world->size()) {
     const std::vector<Numbers> numbers = world->share(trace.numbers());
+    may_split = std::ranges::count(world->share({order}), Numbers{order}) == world->size();
     padding.pattern = numbers[0];
     for (const Numbers& other : numbers)
       padding.pattern = shapes::generalise(padding.pattern, other);
@@ -131,10 +135,15 @@ programs::Selection Agreement::select(const shapes::Trace& trace, std::vector<bo
     return ir::with_replicas(shapes::close(trace, &padding),
                              [&](int64_t id) { return replicas.at(id); });
   };
-  const Hash key = shared.add(padding.hash()).add_all(donatable).add_all(devices);
-  selection.program = cache.find_or_compile({key, graph, donatable, flags, world->ranks(), devices},
-                                            str("a program with ", trace.collectives().size(),
-                                                " fused collective(s), whose sizes are exact"));
+  const Hash key =
+      shared.add(padding.hash()).add_all(donatable).add_all(devices).add(may_split ? order : 0);
+  const blocks::Signature signature{
+      std::ssize(shapes::pack_scalars(trace)) + std::ssize(padding.capacities),
+      std::ssize(trace.checks())};
+  selection.program = cache.find_or_compile(
+      {key, graph, signature, donatable, flags, world->ranks(), devices, may_split},
+      str("a program with ", trace.collectives().size(),
+          " fused collective(s), whose sizes are exact"));
   selection.launch_id = world->next_launch_id(devices);
   return selection;
 }

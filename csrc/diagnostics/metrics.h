@@ -22,6 +22,9 @@ struct Metrics {
   TPU_FOR_EACH_COUNTER(TPU_COUNTER)
 #undef TPU_COUNTER
   std::atomic<double> compile_seconds{0};
+  // Those above count a program once, however many blocks it has. These are for tests and
+  // benchmarks.
+  std::atomic<int64_t> blocks_compiled{0}, launches{0};
 };
 
 }  // namespace tpu::diagnostics

@@ -1,6 +1,7 @@
 #include "host/disk_cache.h"
 
 #include <fcntl.h>
+#include <sys/file.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -101,6 +102,29 @@ void DiskCache::write(const Hash& key, std::string_view contents) {
   }
   room_ -= std::ssize(contents) + static_cast<int64_t>(kChecksumSize);
   if (room_ < 0) evict(*directory_);
+}
+
+std::shared_ptr<void> DiskCache::try_claim(const Hash& key) const {
+  struct Claim {
+    std::string path;
+    int file;
+
+    ~Claim() {
+      if (file < 0) return;
+      unlink(path.c_str());
+      // A forked child may have the file open too, so closing it would not be enough.
+      flock(file, LOCK_UN);
+      close(file);
+    }
+  };
+  const std::string path = directory_ ? str((*directory_ / name_of(key)).string(), ".lock") : "";
+  // Where it cannot be locked, each process works for itself.
+  const int file = directory_ ? open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0600) : -1;
+  if (file >= 0 && flock(file, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
+    close(file);
+    return nullptr;
+  }
+  return std::shared_ptr<Claim>(new Claim{path, file});
 }
 
 void DiskCache::evict(const fs::path& directory) {

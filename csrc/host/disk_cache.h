@@ -3,6 +3,7 @@
 #include <atomic>
 #include <filesystem>
 #include <functional>
+#include <memory>
 #include <optional>
 #include <span>
 #include <vector>
@@ -23,6 +24,10 @@ class DiskCache {
   bool enabled() const { return directory_.has_value(); }
   std::optional<std::string> read(const Hash& key) const;
   void write(const Hash& key, std::string_view contents);
+
+  // Tells the other processes, for as long as the result lives, that this one is making an entry.
+  // Null if another has said so first. The system lets go of the claims of a process that dies.
+  std::shared_ptr<void> try_claim(const Hash& key) const;
 
  private:
   std::string name_of(const Hash& key) const;

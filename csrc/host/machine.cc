@@ -2,6 +2,7 @@
 
 #include <dlfcn.h>
 #include <malloc.h>
+#include <sched.h>
 
 #include <fstream>
 
@@ -18,6 +19,11 @@ std::string cpu_description() {
     }
   }
   return description;
+}
+
+int core_count() {
+  cpu_set_t cores;
+  return sched_getaffinity(0, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores) : 1;
 }
 
 Hash library_fingerprint(const std::filesystem::path& path) {

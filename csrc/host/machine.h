@@ -10,6 +10,9 @@ namespace tpu::host {
 // The model and features of the CPU. Code compiled for another may not run on this one.
 std::string cpu_description();
 
+// Those that this process may use.
+int core_count();
+
 // Tells one build of a shared library from another, wherever it is installed.
 Hash library_fingerprint(const std::filesystem::path& path);
 Hash own_fingerprint();

@@ -98,9 +98,11 @@ Value rewrite_regions(const Node& node, Values operands, const Rule& rule) {
 
 }  // namespace
 
-Graph rewrite(const Graph& graph, const Rule& rule) {
-  std::unordered_map<const Node*, Value> rewritten;
-  for (const Node* node : topological_order(graph)) {
+Graph rewrite(const Graph& graph, const Rule& rule, Order order) {
+  std::vector<const Node*> nodes = topological_order(graph);
+  if (order == Order::Recorded) std::ranges::sort(nodes, {}, &Node::serial);
+  std::unordered_map<const Node*, Value> rewritten(nodes.size());
+  for (const Node* node : nodes) {
     const OriginScope origin(node->origin);
     Values operands;
     for (const Value& operand : node->operands) operands.push_back(rewritten.at(operand.node()));
@@ -116,12 +118,15 @@ Graph rewrite(const Graph& graph, const Rule& rule) {
 }
 
 Graph with_replicas(const Graph& graph, const std::function<Numbers(int64_t)>& of_group) {
-  return rewrite(graph, [&](const Node& node, const Values& operands) {
-    if (node.op != Op::Collective) return Value();
-    Collective collective = node.as<Collective>();
-    collective.replicas = of_group(collective.group);
-    return make(node.op, node.dtype, node.shape, operands, std::move(collective));
-  });
+  return rewrite(
+      graph,
+      [&](const Node& node, const Values& operands) {
+        if (node.op != Op::Collective) return Value();
+        Collective collective = node.as<Collective>();
+        collective.replicas = of_group(collective.group);
+        return make(node.op, node.dtype, node.shape, operands, std::move(collective));
+      },
+      Order::Recorded);
 }
 
 }  // namespace tpu::ir

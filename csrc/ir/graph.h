@@ -36,7 +36,9 @@ Value with_operands(const Node& node, Values operands);
 // node with several results that is an ir::tuple. A rule sees the nodes inside regions, but not
 // the nodes that have them.
 using Rule = std::function<Value(const Node& node, const Values& operands)>;
-Graph rewrite(const Graph& graph, const Rule& rule);
+// The order in which nodes are visited, and so in which their replacements are made.
+enum class Order : uint8_t { DepthFirst, Recorded };
+Graph rewrite(const Graph& graph, const Rule& rule, Order order = Order::DepthFirst);
 
 // The graph, with the replicas that `of_group` gives for the group of each collective.
 Graph with_replicas(const Graph& graph, const std::function<Numbers(int64_t)>& of_group);

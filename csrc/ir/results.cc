@@ -5,13 +5,6 @@
 namespace tpu::ir {
 namespace {
 
-std::vector<Type> types_of(const auto& values) {
-  std::vector<Type> types;
-  types.reserve(values.size());
-  for (const Value& value : values) types.push_back({value.dtype(), value.shape()});
-  return types;
-}
-
 std::vector<Type> attention_types(const Node& node) {
   if (node.as<attr::Attention>().is_gradient) return types_of(node.operands.slice(0, 3));
   const Value &query = node.operands[0], &value = node.operands[2];

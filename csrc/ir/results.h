@@ -7,6 +7,13 @@
 
 namespace tpu::ir {
 
+std::vector<Type> types_of(const auto& values) {
+  std::vector<Type> types;
+  types.reserve(values.size());
+  for (const Value& value : values) types.push_back({value.dtype(), value.shape()});
+  return types;
+}
+
 std::vector<Type> result_types(const Node& node);
 
 // Builds such a node, and gives its results.

@@ -78,6 +78,7 @@ Backend Platforms::start(const std::optional<Placement>& rank) {
       .name = name, .client = connect(name, rank), .has_claimed_devices = name == "tpu"};
   backend.platform = platform_of(backend.client);
   backend.fingerprint = fingerprint_of(backend);
+  backend.has_memory_limit = backend.client.memory_limit(backend.client.devices()[0]).has_value();
   if (!settings::platform() && host_chips().empty()) {
     std::fputs(
         "torch_tpu: no TPU found, so device \"tpu\" runs on the CPU through XLA "

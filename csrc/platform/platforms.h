@@ -26,6 +26,7 @@ struct Backend {
   Hash fingerprint;
   // Whether its devices were chosen for good, so that the process cannot become a rank any more.
   bool has_claimed_devices = false;
+  bool has_memory_limit = false;
 };
 
 class Platforms {

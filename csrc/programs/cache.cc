@@ -3,52 +3,96 @@
 #include <chrono>
 
 #include "diagnostics/progress.h"
-#include "host/interrupt.h"
 #include "host/machine.h"
 #include "host/settings.h"
-#include "ir/donation.h"
+#include "ir/results.h"
 #include "pjrt/compile_options.h"
 
 namespace tpu::programs {
 namespace {
 
-using diagnostics::Timeline;
-using diagnostics::Track;
-using Clock = std::chrono::steady_clock;
+constexpr size_t kMostPrograms = 512, kMostBlocks = 2048;
+// Each takes memory, and XLA spreads a large block over several cores by itself.
+constexpr int kMostThreads = 16;
 
-// XLA:CPU maps several regions for each program, and Linux allows a process about 65,000.
-constexpr size_t kMostPrograms = 512;
-constexpr size_t kMostCompiles = 64;
+Hash note_key(const Recipe& recipe) { return Hash(recipe.key).add("split"); }
 
-std::vector<ir::Dims> shapes_of(const std::vector<ir::Value>& values) {
-  std::vector<ir::Dims> shapes;
-  shapes.reserve(values.size());
-  for (const ir::Value& value : values) shapes.push_back(value.shape());
-  return shapes;
+BlockSource source_of(blocks::Split::Block block, const Recipe& recipe) {
+  BlockSource source{.graph = std::move(block.graph),
+                     .donatable = std::move(block.donatable),
+                     .flags = recipe.flags};
+  if (!recipe.ranks.empty() && std::ranges::count(ir::topological_order(source.graph),
+                                                  ir::Op::Collective, &ir::Node::op) > 0) {
+    source.ranks = recipe.ranks;
+    source.devices = recipe.devices;
+  }
+  source.key = ir::hash_of(source.graph)
+                   .add_all(source.donatable)
+                   .add_all(source.ranks)
+                   .add(pjrt::compile_options(source.flags, source.devices));
+  return source;
+}
+
+ProgramPtr whole_program(const BlockPtr& block, blocks::Signature signature) {
+  const std::vector<ir::Type>&parameters = block->parameters, &results = block->results;
+  return std::make_shared<Program>(
+      std::vector{block},
+      blocks::whole_schedule(std::ssize(parameters), std::ssize(results), signature),
+      std::vector(parameters.begin(), parameters.end() - (signature.words > 0)),
+      std::vector(results.begin(), results.end() - (signature.checks > 0)));
 }
 
 }  // namespace
 
-struct ProgramCache::Compile {
-  Clock::time_point start = Clock::now();
-  std::shared_ptr<Program> program;
-  std::unique_ptr<diagnostics::Dump> dump;
-  std::string stablehlo, options;
-  int64_t lines = 0;
-  // Gives the seconds that it took, once `program` has its executable.
-  std::promise<double> promise;
-  std::shared_future<double> done = promise.get_future();
+// A program whose blocks are being gathered.
+struct ProgramCache::Draft {
+  explicit Draft(const Recipe& recipe) {
+    ir::Graph graph = recipe.graph();
+    auto split =
+        recipe.may_split ? blocks::split(graph, recipe.signature, recipe.donatable) : std::nullopt;
+    if (split) {
+      inputs = ir::types_of(std::span(graph.parameters)
+                                .first(graph.parameters.size() - (recipe.signature.words > 0)));
+      outputs = ir::types_of(
+          std::span(graph.results).first(graph.results.size() - (recipe.signature.checks > 0)));
+      schedule = std::move(split->schedule);
+      for (blocks::Split::Block& block : split->blocks)
+        sources.push_back(source_of(std::move(block), recipe));
+    } else {
+      sources.push_back({recipe.key, std::move(graph), recipe.donatable, recipe.flags, recipe.ranks,
+                         recipe.devices});
+    }
+    blocks.resize(sources.size());
+  }
+
+  // Takes what the caches have, and gives the rest.
+  std::vector<const BlockSource*> gather(Compiler& compiler) {
+    std::vector<const BlockSource*> missing;
+    for (size_t i = 0; i < sources.size(); ++i) {
+      blocks[i] = compiler.from_memory(sources[i].key);
+      if (blocks[i]) continue;
+      blocks[i] = compiler.from_disk(sources[i].key);
+      blocks[i] ? void(has_loaded = true) : missing.push_back(&sources[i]);
+    }
+    return missing;
+  }
+
+  std::vector<BlockSource> sources;
+  std::vector<BlockPtr> blocks;
+  bool has_loaded = false;
+  // Only if it was split.
+  std::optional<blocks::Schedule> schedule;
+  std::vector<ir::Type> inputs, outputs;
 };
 
 ProgramCache::ProgramCache(platform::Platforms& platforms, const platform::Backend& backend,
                            diagnostics::Diagnostics& diagnostics)
     : platforms_(platforms),
-      backend_(backend),
       diagnostics_(diagnostics),
       disk_(settings::cache_directory(), settings::cache_bytes(), backend.fingerprint,
             [&diagnostics](std::string text) { diagnostics.reports.warn(std::move(text)); }),
-      memory_(kMostPrograms),
-      compiles_(kMostCompiles) {}
+      compiler_(backend, disk_, diagnostics),
+      memory_(kMostPrograms) {}
 
 ProgramPtr ProgramCache::from_memory(const Hash& key) {
   const std::scoped_lock lock(mutex_);
@@ -58,34 +102,35 @@ ProgramPtr ProgramCache::from_memory(const Hash& key) {
   return *program;
 }
 
-ProgramPtr ProgramCache::remember(const ProgramPtr& program) {
-  ProgramPtr evicted;
+ProgramPtr ProgramCache::remember(const Hash& key, const ProgramPtr& program) {
+  std::vector<ProgramPtr> evicted;
   const std::scoped_lock lock(mutex_);
-  ProgramPtr& entry = memory_.find_or_add(program->key, evicted);
-  return entry ? entry : entry = program;
+  if (const ProgramPtr* known = memory_.find(key)) return *known;
+  blocks_in_memory_ += program->blocks.size();
+  while (memory_.size() == kMostPrograms || (memory_.size() > 0 && blocks_in_memory_ > kMostBlocks))
+    blocks_in_memory_ -= evicted.emplace_back(memory_.evict())->blocks.size();
+  return memory_.find_or_add(key, evicted.emplace_back()) = program;
 }
 
 void ProgramCache::clear_memory() {
+  compiler_.clear_memory();
   RecentMap<Hash, ProgramPtr> dropped(kMostPrograms);
   const std::scoped_lock lock(mutex_);
   std::swap(memory_, dropped);
+  blocks_in_memory_ = 0;
 }
 
 ProgramPtr ProgramCache::from_disk(const Recipe& recipe) {
-  // Only the compiler can dump what it made of a program.
-  const auto entry = settings::dump_directory() ? std::nullopt : disk_.read(recipe.key);
-  if (!entry) return nullptr;
-  const Timeline::Scope span(diagnostics_.timeline, Track::Compiles, "load from the disk cache");
-  ProgramPtr program;
-  try {
-    program = std::make_shared<Program>(Program::deserialize(recipe.key, *entry, backend_.client));
-  } catch (const std::exception&) {
-    return nullptr;  // Compiling again replaces the entry.
+  const BlockPtr whole = compiler_.from_disk(recipe.key);
+  if (whole && platforms_.verifier() == nullptr) {
+    ++diagnostics_.metrics.cache_hits_disk;
+    return remember(recipe.key, whole_program(whole, recipe.signature));
   }
-  if (auto* verifier = platforms_.verifier())
-    verifier->verify(recipe.graph(), program->donations, recipe.ranks);
+  if (!whole && !disk_.read(note_key(recipe))) return nullptr;
+  Draft draft(recipe);
+  if (!draft.gather(compiler_).empty()) return nullptr;
   ++diagnostics_.metrics.cache_hits_disk;
-  return remember(program);
+  return complete(recipe, draft);
 }
 
 ProgramPtr ProgramCache::find_or_compile(const Recipe& recipe, const std::string& reason) {
@@ -94,89 +139,67 @@ ProgramPtr ProgramCache::find_or_compile(const Recipe& recipe, const std::string
   return program ? program : compile(recipe, reason);
 }
 
-std::shared_ptr<ProgramCache::Compile> ProgramCache::lower(const Recipe& recipe,
-                                                           const ir::Graph& graph) {
-  auto compile = std::make_shared<Compile>();
-  compile->program = std::make_shared<Program>(Program{
-      .parameter_shapes = shapes_of(graph.parameters),
-      .result_shapes = shapes_of(graph.results),
-      .donations = ir::pair_donations(graph, recipe.donatable),
-      .key = recipe.key,
-  });
-  compile->dump = std::make_unique<diagnostics::Dump>(recipe.key.hex(), diagnostics_.reports);
-  compile->stablehlo = backend_.platform->to_stablehlo(
-      graph, compile->program->donations, platform::observe_passes(diagnostics_, *compile->dump));
-  compile->lines = std::ranges::count(compile->stablehlo, '\n');
-  pjrt::Options flags = backend_.platform->compiler_flags(graph);
-  flags.insert(flags.end(), recipe.flags.begin(), recipe.flags.end());
-  compile->dump->add_stablehlo(compile->stablehlo, flags);
-  compile->options = pjrt::compile_options(flags, recipe.devices);
-  return compile;
-}
-
-// On a thread of its own, so that Ctrl-C can end the wait for it.
-void ProgramCache::run(Compile& compile) {
-  Program& program = *compile.program;
-  try {
-    const auto dump = std::move(compile.dump);
-    program.executable = backend_.client.compile(std::move(compile.stablehlo), compile.options);
-  } catch (const std::exception&) {
-    forget(compile);
-    return compile.promise.set_exception(std::current_exception());
-  }
-  program.temporary_bytes = program.executable.temporary_bytes();
-  const double seconds = std::chrono::duration<double>(Clock::now() - compile.start).count();
-  ++diagnostics_.metrics.compilations;
-  diagnostics_.metrics.compile_seconds += seconds;
-  try {
-    if (disk_.enabled()) disk_.write(program.key, program.serialize());
-  } catch (const std::exception& error) {
-    diagnostics_.reports.warn(str("a compiled program cannot be saved: ", error.what()));
-  }
-  compile.promise.set_value(seconds);
-}
-
-void ProgramCache::forget(const Compile& compile) {
-  const std::scoped_lock lock(mutex_);
-  if (auto* entry = compiles_.find(compile.program->key); entry && entry->get() == &compile)
-    *entry = nullptr;
+void ProgramCache::prepare(const Recipe& recipe) {
+  Draft draft(recipe);
+  // One thread, to leave the cores to the work at hand.
+  compiler_.start(draft.gather(compiler_), 1);
 }
 
 ProgramPtr ProgramCache::compile(const Recipe& recipe, const std::string& reason) {
-  const Timeline::Scope span(diagnostics_.timeline, Track::Compiles, "compile");
-  const ir::Graph graph = recipe.graph();
-  const std::shared_ptr<Compile> own = lower(recipe, graph);
-  std::shared_ptr<Compile> compile, evicted;
+  const diagnostics::Timeline::Scope span(diagnostics_.timeline, diagnostics::Track::Compiles,
+                                          "compile");
+  const auto start = std::chrono::steady_clock::now();
+  Draft draft(recipe);
+  const std::vector<const BlockSource*> missing = draft.gather(compiler_);
+  const std::vector<Compiler::JobPtr> jobs =
+      compiler_.start(missing, std::min(host::core_count(), kMostThreads));
+  int64_t wanted_lines = 0, lines = 0, compiled = 0;
+  for (const Compiler::JobPtr& job : jobs) wanted_lines += Compiler::lines_of(*job);
   {
-    const std::scoped_lock lock(mutex_);
-    if (const ProgramPtr* program = memory_.find(recipe.key)) return *program;
-    std::shared_ptr<Compile>& entry = compiles_.find_or_add(recipe.key, evicted);
-    compile = entry ? entry : entry = own;
-  }
-  {
-    const diagnostics::Progress progress(str("compiling ", compile->lines, " lines: ", reason));
+    const diagnostics::Progress progress(str("compiling ", wanted_lines, " lines: ", reason));
     // The compiler's threads cannot reuse what this one freed, such as a model's weights on the
     // host, nor this one what they will free. Either can be hundreds of megabytes.
     constexpr int64_t kLongProgram = 500;
-    if (compile->lines > kLongProgram) host::release_free_heap();
-    try {
-      if (compile == own) host::detach([this, own] { run(*own); });
-    } catch (const std::exception&) {
-      forget(*own);
-      own->promise.set_exception(std::current_exception());
+    if (wanted_lines > kLongProgram) host::release_free_heap();
+    for (size_t i = 0; i < jobs.size(); ++i) {
+      Compiler::Outcome outcome = compiler_.finish(jobs[i]);
+      draft.blocks[missing[i] - draft.sources.data()] = std::move(outcome.block);
+      lines += outcome.lines;
+      compiled += outcome.lines > 0;
     }
-    host::await(compile->done);
-    if (compile->lines > kLongProgram) host::release_free_heap();
+    if (wanted_lines > kLongProgram) host::release_free_heap();
   }
-  const auto milliseconds = static_cast<int64_t>(compile->done.get() * 1000);
-  if (compile == own)
-    diagnostics_.reports.note_compile(
-        str(compile->lines, " lines in ", milliseconds, " ms: ", reason));
-  if (auto* verifier = platforms_.verifier())
-    verifier->verify(graph, compile->program->donations, recipe.ranks);
-  ProgramPtr program = remember(compile->program);
-  forget(*compile);
-  return program;
+
+  diagnostics::Metrics& metrics = diagnostics_.metrics;
+  if (compiled == 0) {
+    ++(draft.has_loaded || !jobs.empty() ? metrics.cache_hits_disk : metrics.cache_hits_memory);
+  } else {
+    const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
+    ++metrics.compilations;
+    metrics.compile_seconds += elapsed.count();
+    const std::string parts =
+        !draft.schedule ? ""
+                        : str(" (", compiled, " of ", draft.blocks.size(), " blocks, for ",
+                              draft.schedule->steps.size(), " launches)");
+    diagnostics_.reports.note_compile(str(lines, " lines in ",
+                                          static_cast<int64_t>(elapsed.count() * 1000), " ms",
+                                          parts, ": ", reason));
+  }
+  if (draft.schedule) disk_.write(note_key(recipe), "");
+  return complete(recipe, draft);
+}
+
+ProgramPtr ProgramCache::complete(const Recipe& recipe, Draft& draft) {
+  if (auto* verifier = platforms_.verifier()) {
+    for (size_t i = 0; i < draft.sources.size(); ++i)
+      verifier->verify(draft.sources[i].graph, draft.blocks[i]->donations, draft.sources[i].ranks);
+    ++diagnostics_.metrics.programs_verified;
+  }
+  if (!draft.schedule)
+    return remember(recipe.key, whole_program(draft.blocks[0], recipe.signature));
+  return remember(recipe.key,
+                  std::make_shared<Program>(std::move(draft.blocks), std::move(*draft.schedule),
+                                            std::move(draft.inputs), std::move(draft.outputs)));
 }
 
 }  // namespace tpu::programs

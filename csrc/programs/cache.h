@@ -1,16 +1,14 @@
 #pragma once
 
-#include <future>
-
-#include "host/disk_cache.h"
-#include "platform/platforms.h"
+#include "programs/compiler.h"
 #include "programs/program.h"
-#include "support/recent_map.h"
 
 namespace tpu::programs {
 
-// Compiled programs, in memory and on disk. Any number of threads may use it at once. Those that
-// want the same program share one compile.
+// Programs, in memory and on disk. Any number of threads may use it at once.
+//
+// A program that is one block is kept on disk as that block. Of one that was split, the disk has
+// the blocks, by what they compute, and a note that they exist; its schedule is found again.
 class ProgramCache {
  public:
   ProgramCache(platform::Platforms& platforms, const platform::Backend& backend,
@@ -19,31 +17,30 @@ class ProgramCache {
   // Each gives null on a miss.
   ProgramPtr from_memory(const Hash& key);
   ProgramPtr from_disk(const Recipe& recipe);
-  // `reason` is for the user.
+  // Compiles those of its blocks that no other program has. `reason` is for the user.
   ProgramPtr compile(const Recipe& recipe, const std::string& reason);
   ProgramPtr find_or_compile(const Recipe& recipe, const std::string& reason);
+  // Begins that work in the background. Nothing changes for anyone until `compile` is called.
+  void prepare(const Recipe& recipe);
 
   host::DiskCache& disk() { return disk_; }
   void clear_memory();
 
  private:
-  struct Compile;
+  struct Draft;
 
-  std::shared_ptr<Compile> lower(const Recipe& recipe, const ir::Graph& graph);
-  void run(Compile& compile);
-  void forget(const Compile& compile);
-  ProgramPtr remember(const ProgramPtr& program);
+  ProgramPtr complete(const Recipe& recipe, Draft& draft);
+  ProgramPtr remember(const Hash& key, const ProgramPtr& program);
 
   platform::Platforms& platforms_;
-  const platform::Backend& backend_;
   diagnostics::Diagnostics& diagnostics_;
   host::DiskCache disk_;
+  Compiler compiler_;
 
   Mutex mutex_;
   RecentMap<Hash, ProgramPtr> memory_;
-  // Until a thread has waited for it to end. One that was interrupted stays, since the same
-  // program usually comes again.
-  RecentMap<Hash, std::shared_ptr<Compile>> compiles_;
+  // The sum of their counts of blocks.
+  size_t blocks_in_memory_ = 0;
 };
 
 }  // namespace tpu::programs

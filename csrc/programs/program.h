@@ -2,37 +2,37 @@
 
 #include <functional>
 
-#include "ir/graph.h"
-#include "pjrt/client.h"
+#include "blocks/split.h"
+#include "programs/block.h"
 
 namespace tpu::programs {
 
-// A compiled graph.
+// What a cut runs: one block, or a schedule that launches several, most of them many times.
 struct Program {
-  pjrt::Executable executable;
-  // The shapes of buffers, padding included.
-  std::vector<ir::Dims> parameter_shapes, result_shapes;
-  // As ir::pair_donations gives it.
-  std::vector<int64_t> donations;
-  int64_t temporary_bytes = 0;
-  // As TORCH_TPU_DUMP_DIR names it.
-  Hash key;
+  Program(std::vector<BlockPtr> blocks, blocks::Schedule schedule, std::vector<ir::Type> inputs,
+          std::vector<ir::Type> outputs);
 
-  std::string serialize() const;
-  // Throws if the bytes are no program for this client.
-  static Program deserialize(const Hash& key, std::string_view bytes, const pjrt::Client& client);
+  std::vector<BlockPtr> blocks;
+  blocks::Schedule schedule;
+  // The types of its buffers, padding included.
+  std::vector<ir::Type> inputs, outputs;
+  // The most memory that it takes beyond its inputs, and how much of that it gives back.
+  int64_t peak_bytes = 0, temporary_bytes = 0;
+  // For each check, its place among the flags of all the launches.
+  std::vector<int32_t> flag_places;
 };
 using ProgramPtr = std::shared_ptr<const Program>;
 
-// How to make a program. It is only called upon to compile or verify, so a hit builds nothing.
+// How to make a program. Its graph is only built to be compiled or verified, or to be split.
 struct Recipe {
   Hash key;
   std::function<ir::Graph()> graph;
+  blocks::Signature signature;
   std::vector<bool> donatable;
+  // As in a BlockSource.
   pjrt::Options flags;
-  // For a program with collectives, the rank of each replica; and the id of its device, if the
-  // plugin connects them.
   std::vector<int64_t> ranks, devices;
+  bool may_split = true;
 };
 
 }  // namespace tpu::programs

@@ -37,9 +37,15 @@ class Search {
   Selection run() {
     const Hash key = Hash(structure_).add_all(trace_.numbers());
     if (ProgramPtr program = cache_.from_memory(key)) return {std::move(program)};
-    const bool may_pad = mode_ != PaddingMode::Off && !history_.earns_exact_program(key);
+    using enum ShapeHistory::Verdict;
+    const auto verdict =
+        mode_ == PaddingMode::Off ? Exact : history_.judge_miss(key, is_slow_to_compile());
+    const bool may_pad = verdict != Exact;
     if (may_pad) {
-      if (Selection selection = find_padded(/*on_disk=*/false); selection.program) return selection;
+      if (Selection selection = find_padded(/*on_disk=*/false); selection.program) {
+        if (verdict == PadAndPrepare) prepare(recipe(key, nullptr));
+        return selection;
+      }
     }
 
     history_.widen_pattern(trace_.numbers());
@@ -62,7 +68,24 @@ class Search {
               return shapes::close(trace_, padding,
                                    padding != nullptr && mode_ == PaddingMode::Poisoned);
             },
-            donatable_, flags_};
+            {std::ssize(shapes::pack_scalars(trace_)) +
+                 (padding != nullptr ? std::ssize(padding->capacities) : 0),
+             std::ssize(trace_.checks())},
+            donatable_,
+            flags_};
+  }
+
+  bool is_slow_to_compile() const {
+    constexpr int32_t kLargestQuickTrace = 256;
+    return trace_.size() > kLargestQuickTrace;
+  }
+
+  // If it cannot be made, that is reported when it is really needed.
+  void prepare(const Recipe& recipe) {
+    try {
+      cache_.prepare(recipe);
+    } catch (const std::runtime_error&) {  // NOLINT(bugprone-empty-catch)
+    }
   }
 
   Hash history_key() const { return Hash(trace_.structure()).add("paddings"); }
@@ -78,7 +101,11 @@ class Search {
       if (!values) continue;
       ProgramPtr program = cache_.from_memory(padded_key(hash));
       if (!program && on_disk) program = cache_.from_disk(recipe(padded_key(hash), &padding));
-      if (program) return {std::move(program), std::move(*values)};
+      if (!program) continue;
+      if (const auto next =
+              is_slow_to_compile() ? history_.foresee(trace_, *each, *values) : std::nullopt)
+        prepare(recipe(padded_key(next->hash()), &*next));
+      return {std::move(program), std::move(*values)};
     }
     return {};
   }

@@ -30,16 +30,56 @@ std::vector<bool> ShapeHistory::observe(const shapes::Trace& trace,
 
 // The bar rises as programs are earned, since data sorted by length repeats each size for a
 // while and never returns to it.
-bool ShapeHistory::earns_exact_program(const Hash& key) {
-  constexpr int kRemembered = 64;
+ShapeHistory::Verdict ShapeHistory::judge_miss(const Hash& key, bool slow_to_compile) {
+  constexpr int kRemembered = 64, kOccurrencesToPrepare = 32;
   const std::scoped_lock lock(mutex_);
+  if (const auto waiting = countdowns_.find(key); waiting != countdowns_.end()) {
+    if (--waiting->second > 0) return Verdict::Pad;
+    countdowns_.erase(waiting);
+    return Verdict::Exact;
+  }
   recent_misses_.push_back(key);
   if (recent_misses_.size() > kRemembered) recent_misses_.pop_front();
   const int bar = 8 << std::min(exact_programs_earned_ / 4, 3);
-  if (std::ranges::count(recent_misses_, key) < bar) return false;
+  if (std::ranges::count(recent_misses_, key) < bar) return Verdict::Pad;
   std::erase(recent_misses_, key);
   ++exact_programs_earned_;
-  return true;
+  if (!slow_to_compile) return Verdict::Exact;
+  if (countdowns_.size() == kMostVariants) countdowns_.clear();
+  countdowns_[key] = kOccurrencesToPrepare;
+  return Verdict::PadAndPrepare;
+}
+
+std::optional<shapes::Padding> ShapeHistory::foresee(const shapes::Trace& trace,
+                                                     const Padded& padded,
+                                                     const ir::Numbers& values) {
+  constexpr int kLeastSteadyRuns = 4;
+  const std::scoped_lock lock(mutex_);
+  ir::Numbers changes = values;
+  values_.resize(values.size());
+  for (size_t i = 0; i < values.size(); ++i) changes[i] -= std::exchange(values_[i], values[i]);
+  steady_runs_ = changes == changes_ ? steady_runs_ + 1 : 0;
+  changes_ = changes;
+  if (steady_runs_ < kLeastSteadyRuns) return std::nullopt;
+
+  // The runs until the first size that is in the last quarter of its capacity has outgrown it.
+  int64_t runs = INT64_MAX;
+  for (size_t i = 0; i < values.size(); ++i) {
+    const int64_t capacity = padded.padding.capacities[i];
+    if (capacity > 0 && changes[i] > 0 && 4 * values[i] > 3 * capacity)
+      runs = std::min(runs, (capacity - values[i]) / changes[i] + 1);
+  }
+  if (runs == INT64_MAX || !outgrown_.insert(padded.hash).second) return std::nullopt;
+  const auto numbers_after = [&](int64_t count) {
+    ir::Numbers later = values;
+    for (size_t i = 0; i < later.size(); ++i) later[i] += count * changes[i];
+    return shapes::substitute(padded.padding.pattern, later);
+  };
+  const ir::Numbers numbers = numbers_after(runs);
+  const auto covers = [&](const auto& other) { return other->padding.cover(numbers).has_value(); };
+  if (std::ranges::min(numbers) < 0 || std::ranges::any_of(paddings_, covers)) return std::nullopt;
+  return shapes::choose_padding(trace, pattern_.value_or(padded.padding.pattern), numbers,
+                                numbers_after(runs - 1));
 }
 
 void ShapeHistory::widen_pattern(const shapes::Pattern& other) {
@@ -49,7 +89,8 @@ void ShapeHistory::widen_pattern(const shapes::Pattern& other) {
 
 std::optional<shapes::Padding> ShapeHistory::choose_padding(const shapes::Trace& trace) {
   const std::scoped_lock lock(mutex_);
-  return shapes::choose_padding(trace, pattern_.value_or(trace.numbers()), previous_);
+  return shapes::choose_padding(trace, pattern_.value_or(trace.numbers()), trace.numbers(),
+                                previous_);
 }
 
 ShapeHistory::Paddings ShapeHistory::paddings() {

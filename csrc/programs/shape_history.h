@@ -1,6 +1,8 @@
 #pragma once
 
 #include <deque>
+#include <unordered_map>
+#include <unordered_set>
 
 #include "shapes/buckets.h"
 #include "support/locks.h"
@@ -25,9 +27,16 @@ class ShapeHistory {
   // differ. So this gives the set of an earlier occurrence if those copies are small.
   std::vector<bool> observe(const shapes::Trace& trace, const std::vector<bool>& donatable);
 
-  // Notes that the numbers which `key` stands for found no exact program. True if they have come
-  // so often of late that they should get one, and stop paying for padding.
-  bool earns_exact_program(const Hash& key);
+  // Notes that the numbers which `key` stands for found no exact program. If they come often, they
+  // should get one and stop paying for padding. Where that is `slow_to_compile`, it is prepared in
+  // the background and taken a fixed count of occurrences later, so that timing decides nothing.
+  enum class Verdict : uint8_t { Pad, PadAndPrepare, Exact };
+  Verdict judge_miss(const Hash& key, bool slow_to_compile);
+
+  // Notes that a padded program ran with these values of its symbols. If they grow steadily and are
+  // near its capacity, this gives the padding that they will need next; but only once.
+  std::optional<shapes::Padding> foresee(const shapes::Trace& trace, const Padded& padded,
+                                         const ir::Numbers& values);
 
   // From now on, the numbers in which `other` differs from what was seen before count as varying.
   void widen_pattern(const shapes::Pattern& other);
@@ -50,6 +59,13 @@ class ShapeHistory {
   Paddings paddings_;
   std::deque<Hash> recent_misses_;
   int exact_programs_earned_ = 0;
+  // For those that are being prepared, the occurrences until they are taken.
+  std::unordered_map<Hash, int> countdowns_;
+  // The symbols of the latest padded run, how they differed from those of the run before, and for
+  // how many runs they have differed so.
+  ir::Numbers values_, changes_;
+  int steady_runs_ = 0;
+  std::unordered_set<Hash> outgrown_;
 };
 
 }  // namespace tpu::programs

@@ -25,8 +25,10 @@ Value computed(int device, Value x) {
 // For what a TPU would run in place of the hosts' work.
 void verify(const programs::Recipe& recipe) {
   if (auto* verifier = Runtime::get().platforms.verifier();
-      verifier && verifier->is_new(recipe.key))
+      verifier && verifier->is_new(recipe.key)) {
     verifier->verify(recipe.graph(), {}, recipe.ranks);
+    ++Runtime::get().diagnostics.metrics.programs_verified;
+  }
 }
 
 Value run_on_hosts(Device& device, Group& group, const Collective& collective, const Value& x) {

@@ -79,6 +79,7 @@ class Cut {
         [&](const std::vector<const Node*>& held) { donatable = trace.find_donatable(held); });
     const std::vector<Value> results = prepared->launch(donatable);
     slots.resolve([&](const Node* node) { return results[trace.output_index(node)]; });
+    if (prepared->failure) std::rethrow_exception(prepared->failure);
     return true;
   }
 

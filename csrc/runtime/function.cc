@@ -105,6 +105,7 @@ void Function::launch(const std::vector<Slot*>& arguments, const std::vector<Slo
   values.reserve(results.size());
   for (const int64_t output : output_of_) values.push_back(outputs[output]);
   slots.resolve(results, std::move(values));
+  if (prepared->failure) std::rethrow_exception(prepared->failure);
 }
 
 }  // namespace tpu::runtime

@@ -24,17 +24,23 @@ Error describe(const char* origin, ir::Violation violation) {
 
 }  // namespace
 
-Launch::Launch(programs::ProgramPtr program, pjrt::Event done, pjrt::Buffer flags,
+Launch::Launch(programs::ProgramPtr program, std::vector<Part> parts,
                const std::vector<const ir::Node*>& checks)
-    : program_(std::move(program)),
-      done_(std::move(done)),
-      flags_(checks.size()),
-      flags_buffer_(std::move(flags)) {
-  for (const ir::Node* check : checks) {
-    checks_.push_back({check->origin, check->as<ir::attr::Check>().violation});
-  }
+    : program_(std::move(program)), flags_(checks.size()) {
+  checks_.reserve(checks.size());
+  for (const ir::Node* check : checks)
+    checks_.push_back({check->origin, check->as<ir::attr::Check>().violation,
+                       program_->flag_places[checks_.size()]});
+  events_.reserve(parts.size() + 1);
+  for (Part& part : parts) events_.push_back(std::move(part.done));
   try {
-    if (flags_buffer_) flags_ready_ = flags_buffer_.to_host(flags_, 1);
+    for (size_t step = 0, place = 0; step < parts.size(); ++step) {
+      const size_t count = program_->schedule.steps[step].checks.size();
+      if (count == 0) continue;
+      events_.push_back(parts[step].flags.to_host(std::span(flags_).subspan(place, count), 1));
+      flag_buffers_.push_back(std::move(parts[step].flags));
+      place += count;
+    }
   } catch (const Error&) {
     failure_ = std::current_exception();
   }
@@ -44,23 +50,33 @@ Launch::Launch(programs::ProgramPtr program, pjrt::Event done, pjrt::Buffer flag
 Launch::~Launch() { settle(); }
 
 bool Launch::finished() const {
-  return settled_ || (done_.ready() && (!flags_ready_ || flags_ready_.ready()));
+  return settled_ || std::ranges::all_of(events_ | std::views::reverse, &pjrt::Event::ready);
 }
 
 void Launch::await() const {
-  if (!settled_) host::await(done_);
+  if (settled_) return;
+  // The last usually ends last, and then the others need no waiting.
+  for (const pjrt::Event& event : events_ | std::views::reverse) host::await(event);
+}
+
+void Launch::on_finish(std::function<void()> callback) const {
+  // It is called when the last event lets go of this.
+  const std::shared_ptr<void> shared(nullptr,
+                                     [callback = std::move(callback)](void*) { callback(); });
+  for (const pjrt::Event& event : events_) event.on_ready([shared] {});
 }
 
 void Launch::settle() {
   std::call_once(settling_, [this] {
-    for (const pjrt::Event* event : {&flags_ready_, &done_}) {
+    // Backwards, so that the first failure is kept, from which any others follow.
+    for (const pjrt::Event& event : events_ | std::views::reverse) {
       try {
-        if (*event) event->wait();
+        event.wait();
       } catch (const Error&) {
         failure_ = std::current_exception();
       }
     }
-    flags_buffer_ = {};
+    flag_buffers_.clear();
     program_ = nullptr;
     settled_ = true;
   });

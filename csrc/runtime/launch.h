@@ -11,9 +11,15 @@ namespace tpu::runtime {
 
 class Launch {
  public:
-  // `flags`, if any, says which of `checks` were violated.
-  Launch(programs::ProgramPtr program, pjrt::Event done, pjrt::Buffer flags,
-         const std::vector<const ir::Node*>& checks);
+  // What the launch of one block gave. `flags`, if any, says which of its checks were violated.
+  struct Part {
+    pjrt::Event done;
+    pjrt::Buffer flags;
+  };
+
+  // There is a part for each step of the program, unless one of those could not be launched.
+  Launch(programs::ProgramPtr program, std::vector<Part> parts,
+         const std::vector<const ir::Node*>& checks = {});
   Launch(const Launch&) = delete;
   Launch& operator=(const Launch&) = delete;
   ~Launch();
@@ -23,10 +29,12 @@ class Launch {
   void await() const;
   // Waits for the program and collects its errors, without throwing them.
   void settle();
-  void on_finish(std::function<void()> callback) const { done_.on_ready(std::move(callback)); }
+  void on_finish(std::function<void()> callback) const;
 
   // What is known about a check so far.
-  bool violates(size_t check) const { return settled_ && flags_[check] != std::byte{0}; }
+  bool violates(size_t check) const {
+    return settled_ && flags_[checks_[check].place] != std::byte{0};
+  }
   bool may_violate(size_t check) const { return !settled_ || violates(check); }
   // Each of these waits first.
   void throw_if_violated(size_t check);
@@ -37,14 +45,15 @@ class Launch {
   struct Check {
     const char* origin;
     ir::Violation violation;
+    int32_t place;
   };
 
   programs::ProgramPtr program_;
-  pjrt::Event done_;
+  // Of each block, and then of the copies of their flags.
+  std::vector<pjrt::Event> events_;
   std::vector<Check> checks_;
   std::vector<std::byte> flags_;
-  pjrt::Buffer flags_buffer_;
-  pjrt::Event flags_ready_;
+  std::vector<pjrt::Buffer> flag_buffers_;
   std::exception_ptr failure_;
   std::once_flag settling_;
   std::atomic<bool> settled_{false}, reported_{false};

@@ -226,14 +226,18 @@ void Claim::begin_launch(const std::vector<Slot*>& slots,
 void Claim::resolve(const std::function<Value(const Node*)>& result) {
   std::vector<Value> old;
   const std::scoped_lock lock(slots_.mutex_);
-  while (Slot* slot = list_.first)
-    old.push_back(slot->exchange(result(slot->value_.node()), kNobody));
+  for (Slot *slot = list_.first, *next = nullptr; slot != nullptr; slot = next) {
+    next = slot->next_;
+    if (Value ready = result(slot->value_.node()))
+      old.push_back(slot->exchange(std::move(ready), kNobody));
+  }
 }
 
 void Claim::resolve(const std::vector<Slot*>& slots, std::vector<Value> results) {
   const std::scoped_lock lock(slots_.mutex_);
-  for (size_t i = 0; i < slots.size(); ++i)
-    results[i] = slots[i]->exchange(std::move(results[i]), kNobody);
+  for (size_t i = 0; i < slots.size(); ++i) {
+    if (results[i]) results[i] = slots[i]->exchange(std::move(results[i]), kNobody);
+  }
 }
 
 void Claim::spoil(const std::exception_ptr& failure) {

@@ -132,7 +132,7 @@ class Claim {
   void begin_launch(const std::vector<Slot*>& slots,
                     const std::function<void(size_t, const ir::Node*)>& inspect);
 
-  // `result` gives the buffer for the slot that holds a node.
+  // `result` gives the buffer for the slot that holds a node. A null one leaves its slot as it is.
   void resolve(const std::function<ir::Value(const ir::Node*)>& result);
   void resolve(const std::vector<Slot*>& slots, std::vector<ir::Value> results);
   void spoil(const std::exception_ptr& failure);

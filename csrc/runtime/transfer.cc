@@ -73,8 +73,8 @@ AllocationPtr resize_on_device(const Allocation& allocation, ir::DType dtype, co
   const programs::ProgramPtr program = Runtime::get().cache().find_or_compile(
       {key, graph}, str("a buffer of ", allocation.shape(), " is needed as ", shape));
   Device& device = allocation.device();
-  auto execution =
-      Runtime::get().runner.execute(*program, device, std::array{allocation.buffer().get()});
+  auto execution = Runtime::get().runner.execute(*program->blocks[0], device,
+                                                 std::array{allocation.buffer().get()});
   ++Runtime::get().diagnostics.metrics.executions;
   return std::make_shared<Allocation>(std::move(execution.outputs[0]), device, dtype, shape);
 }

@@ -42,7 +42,7 @@ struct Size {
 };
 
 // One for each symbol; those that are not free sizes stay zero.
-std::vector<Size> observe_sizes(const Trace& trace, const Symbols& symbols,
+std::vector<Size> observe_sizes(const Trace& trace, const Symbols& symbols, const Numbers& numbers,
                                 const Numbers& previous) {
   std::vector<Size> sizes(symbols.count());
   for (int32_t at = 0; at < trace.size(); ++at) {
@@ -51,12 +51,12 @@ std::vector<Size> observe_sizes(const Trace& trace, const Symbols& symbols,
     for (int64_t axis = 0; axis < shape.size(); ++axis) {
       if (!symbols.is_free_size(shape[axis])) continue;
       Size& size = sizes[symbol_index(shape[axis])];
-      size.value = node.shape[axis];
+      size.value = numbers[trace.first_number(at) + axis];
       if (previous.empty()) continue;
       const int64_t before = previous[trace.first_number(at) + axis];
       size.change = size.value - before;
       if (node.op == Op::Concat && node.as<attr::Concat>().axis == axis &&
-          node.operands[0].size(axis) == before) {
+          numbers[trace.first_number(trace.operands(at)[0]) + axis] == before) {
         size.growing = true;
       }
     }
@@ -119,11 +119,11 @@ std::optional<Numbers> Padding::cover(const Numbers& numbers) const {
 Hash Padding::hash() const { return Hash().add_all(pattern).add_all(capacities); }
 
 std::optional<Padding> choose_padding(const Trace& trace, const Pattern& pattern,
-                                      const Numbers& previous) {
+                                      const Numbers& numbers, const Numbers& previous) {
   const Symbols symbols(trace, pattern);
-  const auto values = match(pattern, trace.numbers());
+  const auto values = match(pattern, numbers);
   if (!values || values->empty() || std::ranges::max(pattern) > kLargestNumber) return std::nullopt;
-  const std::vector<Size> sizes = observe_sizes(trace, symbols, previous);
+  const std::vector<Size> sizes = observe_sizes(trace, symbols, numbers, previous);
   // A size of zero has no element for its padding to follow.
   for (int64_t i = 0; i < symbols.count(); ++i) {
     if (symbols.is_free_size(symbol(i)) && sizes[i].value == 0) return std::nullopt;
@@ -137,7 +137,7 @@ std::optional<Padding> choose_padding(const Trace& trace, const Pattern& pattern
     padding.largest = find_largest(trace, symbols, padding.capacities);
     if (floors.other == kFreeCapacity && padding.volume(padding.capacities) > kNegligibleVolume)
       continue;
-    if (padding.cover(trace.numbers())) return padding;
+    if (padding.cover(numbers)) return padding;
   }
   return std::nullopt;
 }

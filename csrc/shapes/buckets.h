@@ -19,9 +19,9 @@ struct Padding {
   Hash hash() const;
 };
 
-// `previous` are the numbers of the last occurrence, or empty. Gives nothing if `pattern` has no
-// symbol or no padding would be worth running.
+// For `numbers`, which need not be those of the trace. `previous` are those of the occurrence
+// before, or empty. Gives nothing if `pattern` has no symbol or no padding would be worth running.
 std::optional<Padding> choose_padding(const Trace& trace, const Pattern& pattern,
-                                      const Numbers& previous);
+                                      const Numbers& numbers, const Numbers& previous);
 
 }  // namespace tpu::shapes

@@ -48,7 +48,11 @@ class Closer {
         axes_(symbols_, padding.capacities, unpack()) {}
 
   Graph run() {
-    close_range(0, trace_.size(), 0);
+    for (const int32_t at : trace_.inputs())
+      graph_.parameters.push_back(closed_[at] = make(Op::Parameter, trace_[at].dtype,
+                                                     axes_.capacities(symbols_.shape(at))));
+    flags_ = Values(trace_.checks().size(), Value());
+    for (const int32_t at : trace_.recording_order()) close_at(at);
     if (pack_.numel() > 0) graph_.parameters.push_back(pack_);
     for (const int32_t at : trace_.output_positions())
       graph_.results.push_back(axes_.compact(closed_[at], symbols_.shape(at)));
@@ -66,14 +70,11 @@ class Closer {
     return values;
   }
 
-  void close_range(int32_t first, int32_t end, int32_t depth) {
-    for (int32_t at = first; at < end; ++at) {
-      if (trace_.depth(at) != depth || trace_[at].op == Op::Parameter) continue;
-      const OriginScope origin(trace_[at].origin);
-      closed_[at] = close_node(at);
-      if (poison_)
-        closed_[at] = axes_.mask(closed_[at], symbols_.shape(at), poison_for(trace_[at], at));
-    }
+  void close_at(int32_t at) {
+    const OriginScope origin(trace_[at].origin);
+    closed_[at] = close_node(at);
+    if (poison_)
+      closed_[at] = axes_.mask(closed_[at], symbols_.shape(at), poison_for(trace_[at], at));
   }
 
   Value close_node(int32_t at) {
@@ -83,13 +84,11 @@ class Closer {
     switch (node.op) {
       case Op::Scalar:
         return closed_[at];
-      case Op::Data: {
-        const Dims shape = symbols_.shape(at);
-        graph_.parameters.push_back(make(Op::Parameter, node.dtype, axes_.capacities(shape)));
-        return axes_.spread(graph_.parameters.back(), shape);
-      }
+      case Op::Data:
+        return axes_.spread(closed_[at], symbols_.shape(at));
       case Op::Check:
-        flags_.push_back(reshape(operands[1], {1}));
+        flags_[std::ranges::lower_bound(trace_.checks(), at) - trace_.checks().begin()] =
+            reshape(operands[1], {1});
         return operands[0];
       // Padding adds uses of the symbols to a region, so its node is built anew.
       case Op::Loop:
@@ -111,7 +110,10 @@ class Closer {
     const auto [parameters, results] = trace_.region(at, index);
     for (int64_t i = 0; i < operands.size(); ++i)
       closed_[parameters[i]] = i < state.size() ? state[i] : operands[i];
-    close_range(parameters[0], std::ranges::max(results) + 1, trace_.depth(parameters[0]));
+    for (int32_t inner = parameters[0], last = std::ranges::max(results); inner <= last; ++inner) {
+      if (trace_.depth(inner) == trace_.depth(parameters[0]) && trace_[inner].op != Op::Parameter)
+        close_at(inner);
+    }
     Values values;
     for (const int32_t result : results) values.push_back(closed_[result]);
     return values;

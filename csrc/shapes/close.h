@@ -10,7 +10,7 @@ namespace tpu::shapes {
 // Parameters: the trace's inputs, then one vector, unless it is empty, of the words of
 // pack_scalars() and the values of the symbols. Results: the trace's outputs, then one flag for
 // each of its checks if there are any. Padded inputs and outputs have their elements first along
-// every axis.
+// every axis. Its nodes are made in the order in which the trace's were.
 //
 // `poison` fills all padding with NaN or extreme integers, so that tests see any that leaks.
 ir::Graph close(const Trace& trace, const Padding* padding, bool poison = false);

@@ -52,6 +52,13 @@ std::optional<Numbers> match(const Pattern& pattern, const Numbers& numbers) {
   return values;
 }
 
+Numbers substitute(const Pattern& pattern, const Numbers& values) {
+  Numbers numbers = pattern;
+  for (int64_t& number : numbers)
+    number = is_symbol(number) ? values.at(symbol_index(number)) : number;
+  return numbers;
+}
+
 Symbols::Symbols(const Trace& trace, const Pattern& pattern) : trace_(trace), pattern_(pattern) {
   const Term last = pattern.empty() ? 0 : std::ranges::min(pattern);
   factors_.resize(is_symbol(last) ? symbol_index(last) + 1 : 0);

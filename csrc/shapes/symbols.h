@@ -24,6 +24,9 @@ Pattern generalise(const Pattern& a, const Pattern& b);
 // The value of each symbol, if `numbers` match.
 std::optional<Numbers> match(const Pattern& pattern, const Numbers& numbers);
 
+// The inverse of `match`.
+Numbers substitute(const Pattern& pattern, const Numbers& values);
+
 // A pattern, read against the nodes of a trace.
 class Symbols {
  public:

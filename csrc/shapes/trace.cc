@@ -96,6 +96,16 @@ Trace::Region Trace::region(int32_t position, int64_t index) const {
   return found;
 }
 
+std::vector<int32_t> Trace::recording_order() const {
+  std::vector<std::pair<uint64_t, int32_t>> made;
+  for (int32_t at = 0; at < size(); ++at) {
+    if (depth(at) == 0) made.emplace_back((*this)[at].serial, at);
+  }
+  std::ranges::sort(made);
+  const auto positions = made | std::views::values;
+  return {positions.begin(), positions.end()};
+}
+
 int32_t Trace::output_index(const Node* node) const {
   const int32_t position = positions_.find(node);
   return position < 0 ? -1 : entries_[position].output_index;

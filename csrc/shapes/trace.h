@@ -44,6 +44,9 @@ class Trace {
   const std::vector<int32_t>& collectives() const { return collectives_; }
   const std::vector<int32_t>& output_positions() const { return output_positions_; }
 
+  // The positions of the nodes outside regions, in the order in which they were made.
+  std::vector<int32_t> recording_order() const;
+
   const std::vector<ir::Value>& outputs() const { return outputs_; }
   // The place of `node` among the outputs, or -1.
   int32_t output_index(const ir::Node* node) const;

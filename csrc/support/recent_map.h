@@ -21,15 +21,20 @@ class RecentMap {
   // What has to make room for a new item goes to `evicted`, so that it can outlive a lock.
   Item& find_or_add(const Key& key, Item& evicted) {
     if (Item* item = find(key)) return *item;
-    if (items_.size() == capacity_) {
-      evicted = std::move(items_.back().second);
-      index_.erase(items_.back().first);
-      items_.pop_back();
-    }
+    if (items_.size() == capacity_) evicted = evict();
     items_.emplace_front(key, Item());
     index_[key] = items_.begin();
     return items_.front().second;
   }
+
+  // Gives up what was used least recently.
+  Item evict() {
+    Item item = std::move(items_.back().second);
+    index_.erase(items_.back().first);
+    items_.pop_back();
+    return item;
+  }
+  size_t size() const { return items_.size(); }
 
  private:
   using Items = std::list<std::pair<Key, Item>>;

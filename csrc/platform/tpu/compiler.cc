@@ -90,7 +90,6 @@ void TpuCompiler::verify(const ir::Graph& graph, const std::vector<int64_t>& don
     throw Error(error.kind(), str("the TPU compiler refused a program for ", slice_,
                                   " (TORCH_TPU_VERIFY): ", error.what()));
   }
-  ++diagnostics_.metrics.programs_verified;
 }
 
 pjrt::Statistics TpuCompiler::compile(const ir::Graph& graph, const std::vector<int64_t>& donations,

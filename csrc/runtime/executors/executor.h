@@ -38,7 +38,13 @@ class Prepared {
  public:
   virtual ~Prepared() = default;
   // Gives the outputs. It is told anew what is donatable, which may have become less.
+  //
+  // If a block cannot be launched, this throws and nothing has changed. But once an earlier block
+  // has overwritten an input, its results are all that is left of that. Then this gives the outputs
+  // that it has, null for the others, and sets `failure`.
   virtual std::vector<ir::Value> launch(const std::vector<bool>& donatable) = 0;
+
+  std::exception_ptr failure;
 };
 
 class Executor {

@@ -1,5 +1,6 @@
 #include "runtime/executors/invocation.h"
 
+#include "runtime/pending_checks.h"
 #include "runtime/transfer.h"
 
 namespace tpu::runtime {
@@ -13,20 +14,15 @@ Invocation::Invocation(Runtime& runtime, const Request& request)
       device_(request.device),
       trace_(request.trace),
       request_(request),
-      selection_(select()) {
-  const std::vector<ir::Dims>& shapes = selection_.program->parameter_shapes;
-  arguments_.reserve(shapes.size());
-  allocations_.reserve(shapes.size());
+      selection_(select()),
+      program_(*selection_.program),
+      made_(program_.schedule.register_count - request.inputs.size()) {
+  inputs_.reserve(request.inputs.size());
   for (const Node* input : request.inputs) {
-    allocations_.push_back(padded_as(input, shapes[arguments_.size()]));
-    arguments_.push_back(allocations_.back()->buffer().get());
+    inputs_.push_back(padded_as(input, program_.inputs[inputs_.size()].shape));
+    inputs_.back()->buffer();  // It throws for a stand-in, and should before anything is launched.
   }
-  std::vector<uint32_t> words = request.scalars;
-  words.insert(words.end(), selection_.symbol_values.begin(), selection_.symbol_values.end());
-  if (!words.empty()) {
-    scalars_ = upload_words(device_, words);
-    arguments_.push_back(scalars_.get());
-  }
+  upload_scalars();
   device_.queue.make_room();
   require_memory();
 }
@@ -39,91 +35,119 @@ programs::Selection Invocation::select() const {
                                    runtime_.cache());
 }
 
+void Invocation::upload_scalars() {
+  std::vector<uint32_t> all = program_.schedule.constants, words;
+  all.insert(all.end(), request_.scalars.begin(), request_.scalars.end());
+  all.insert(all.end(), selection_.symbol_values.begin(), selection_.symbol_values.end());
+  if (program_.schedule.steps.size() == 1) {
+    words_.push_back(all.empty() ? nullptr
+                                 : word_buffers_.emplace_back(upload_words(device_, all)).get());
+    return;
+  }
+  std::unordered_map<Hash, PJRT_Buffer*> uploaded;
+  for (const blocks::Schedule::Step& step : program_.schedule.steps) {
+    words.clear();
+    for (const int32_t word : step.words) words.push_back(all[word]);
+    PJRT_Buffer*& buffer = uploaded[Hash().add_all(words)];
+    if (buffer == nullptr && !words.empty())
+      buffer = word_buffers_.emplace_back(upload_words(device_, words)).get();
+    words_.push_back(buffer);
+  }
+}
+
 void Invocation::require_memory() const {
-  const programs::Program& program = *selection_.program;
-  const auto bytes = [&](int64_t result) {
-    return ir::product(program.result_shapes[result]) * width(trace_.outputs()[result].dtype());
-  };
-  int64_t needed = program.temporary_bytes;
-  for (int64_t result = 0; result < std::ssize(trace_.outputs()); ++result) needed += bytes(result);
-  for (const int64_t result : program.donations) needed -= result < 0 ? 0 : bytes(result);
-  runtime_.backend().platform->require_memory(needed, [this] {
+  const platform::Backend& backend = runtime_.backend();
+  backend.platform->require_memory(program_.peak_bytes, [this] {
     if (const LaunchPtr newest = device_.queue.newest()) newest->await();
   });
+  // The plugin refuses one block safely. But it cannot know that several belong together.
+  if (program_.schedule.steps.size() == 1 || !backend.has_memory_limit) return;
+  const auto limit = backend.client.memory_limit(runtime_.pjrt_device(device_.index));
+  const int64_t free = limit.value_or(INT64_MAX) - device_.memory.snapshot().bytes.current;
+  if (program_.peak_bytes > free) {
+    throw Error(ErrorKind::OutOfMemory,
+                str("device \"tpu\" is out of memory: a program needs ", program_.peak_bytes >> 20,
+                    " MB more, and the device has ", free >> 20, " MB free"));
+  }
+}
+
+void Invocation::launch_step(size_t index, const std::vector<bool>& donatable) {
+  const blocks::Schedule::Step& step = program_.schedule.steps[index];
+  const programs::Block& block = *program_.blocks[step.block];
+  const auto input_count = static_cast<int32_t>(inputs_.size());
+  std::vector<PJRT_Buffer*> arguments;
+  std::vector<int64_t> kept, overwritten;
+  arguments.reserve(block.parameters.size());
+  for (const auto [source, is_last_use, may_donate] : step.arguments) {
+    const bool is_input = source < input_count;
+    if (block.donations[arguments.size()] >= 0) {
+      const bool donates = may_donate && (!is_input || donatable[source]);
+      if (!donates) kept.push_back(std::ssize(arguments));
+      if (donates && is_input) overwritten.push_back(source);
+    }
+    arguments.push_back(is_input ? inputs_[source]->buffer().get()
+                                 : made_[source - input_count].get());
+  }
+  if (words_[index] != nullptr) arguments.push_back(words_[index]);
+
+  // The hosts carry one collective at a time, and the plugin might run two blocks at once.
+  if (block.has_collectives && !runtime_.backend().platform->capabilities().has_interconnect) {
+    if (const auto before = std::exchange(latest_with_collectives_, index))
+      parts_[*before].done.wait();
+  }
+  const int launch_id = block.has_collectives ? selection_.launch_id + static_cast<int>(index) : 0;
+  auto [results, done] = runtime_.runner.execute(block, device_, arguments, kept, launch_id);
+
+  for (const int64_t input : overwritten) {
+    inputs_[input] = nullptr;
+    data_of(request_.inputs[input]).set_allocation(nullptr);
+    has_overwritten_inputs_ = true;
+  }
+  // The plugin frees a buffer once the launches that use it have run.
+  for (const blocks::Schedule::Argument& argument : step.arguments) {
+    if (argument.is_last_use && argument.source >= input_count)
+      made_[argument.source - input_count] = {};
+  }
+  for (size_t i = 0; i < step.results.size(); ++i) {
+    if (step.results[i] >= 0) made_[step.results[i] - input_count] = std::move(results[i]);
+  }
+  parts_.push_back(
+      {std::move(done), step.checks.empty() ? pjrt::Buffer() : std::move(results.back())});
 }
 
 std::vector<Value> Invocation::launch(const std::vector<bool>& donatable) {
-  const programs::ProgramPtr& program = selection_.program;
-  std::vector<int64_t> donated, kept;
-  for (int64_t i = 0; i < std::ssize(donatable); ++i) {
-    if (program->donations[i] >= 0) (donatable[i] ? donated : kept).push_back(i);
+  try {
+    for (size_t step = 0; step < program_.schedule.steps.size(); ++step)
+      launch_step(step, donatable);
+  } catch (const std::exception&) {
+    if (!has_overwritten_inputs_) throw;
+    failure = std::current_exception();
   }
-  auto [buffers, done] =
-      runtime_.runner.execute(*program, device_, arguments_, kept, selection_.launch_id);
+  inputs_.clear();
   diagnostics::Metrics& metrics = runtime_.diagnostics.metrics;
   ++metrics.executions;
   if (!selection_.symbol_values.empty()) ++metrics.padded_executions;
   metrics.collectives += std::ssize(trace_.collectives());
-  allocations_.clear();
-  for (const int64_t i : donated) data_of(request_.inputs[i]).set_allocation(nullptr);
 
-  pjrt::Buffer flags = trace_.checks().empty() ? pjrt::Buffer() : std::move(buffers.back());
-  const auto launched = std::make_shared<Launch>(program, std::move(done), std::move(flags),
+  const auto launched = std::make_shared<Launch>(selection_.program, std::move(parts_),
                                                  nodes_at(trace_, trace_.checks()));
   device_.queue.push(launched);
-  if (!trace_.collectives().empty() &&
-      !runtime_.backend().platform->capabilities().has_interconnect) {
+  if (latest_with_collectives_) {
     runtime_.agreement.yield_to([launch = std::weak_ptr(launched)] {
       if (const LaunchPtr running = launch.lock()) running->settle();
     });
   }
-  std::vector<PendingChecks> pending_checks = checks_of_outputs(launched);
-  std::vector<Value> results;
-  results.reserve(trace_.outputs().size());
-  for (const Value& output : trace_.outputs()) {
-    const size_t i = results.size();
-    results.push_back(
-        make_data(std::make_shared<Allocation>(std::move(buffers[i]), device_, output.dtype(),
-                                               program->result_shapes[i]),
-                  output.dtype(), output.shape(), std::move(pending_checks[i])));
+  std::vector<PendingChecks> checks = checks_of_outputs(trace_, request_.inputs, launched);
+  std::vector<Value> results(trace_.outputs().size());
+  for (size_t i = 0; i < results.size(); ++i) {
+    const Value& output = trace_.outputs()[i];
+    if (!made_[i]) continue;
+    results[i] = make_data(std::make_shared<Allocation>(std::move(made_[i]), device_,
+                                                        output.dtype(), program_.outputs[i].shape),
+                           output.dtype(), output.shape(), std::move(checks[i]));
   }
-  device_.memory.borrow(program->temporary_bytes);
+  device_.memory.borrow(program_.temporary_bytes);
   return results;
-}
-
-// The checks that each output depends on: this launch's, and those its inputs still wait for.
-std::vector<PendingChecks> Invocation::checks_of_outputs(const LaunchPtr& launch) const {
-  PendingChecks all;
-  std::vector<uint64_t> bits(trace_.size());
-  const auto pending = [&](int32_t position, const PendingCheck& source) {
-    const auto index = static_cast<size_t>(std::ranges::find(all, source) - all.begin());
-    if (index == all.size()) all.push_back(source);
-    // Checks beyond 63 share a bit, so one may spoil an output that only needs another.
-    bits[position] |= uint64_t{1} << std::min<size_t>(index, 63);
-  };
-  for (size_t i = 0; i < request_.inputs.size(); ++i) {
-    for (const PendingCheck& inherited : data_of(request_.inputs[i]).pending_checks) {
-      if (inherited.launch->may_violate(inherited.check)) pending(trace_.inputs()[i], inherited);
-    }
-  }
-  for (size_t i = 0; i < trace_.checks().size(); ++i) pending(trace_.checks()[i], {launch, i});
-
-  std::vector<PendingChecks> pending_checks(trace_.outputs().size());
-  if (all.empty()) return pending_checks;
-  for (int32_t at = 0; at < trace_.size(); ++at) {
-    for (const int32_t operand : trace_.operands(at)) bits[at] |= bits[operand];
-  }
-  for (size_t output = 0; output < pending_checks.size(); ++output) {
-    const uint64_t own = bits[trace_.output_positions()[output]];
-    bool violated = false;
-    for (size_t i = 0; i < all.size() && own != 0 && !violated; ++i) {
-      if ((own >> std::min<size_t>(i, 63) & 1) == 0) continue;
-      pending_checks[output].push_back(all[i]);
-      // One certain error is enough, and keeps the list from growing step after step.
-      violated = all[i].launch->violates(all[i].check);
-    }
-  }
-  return pending_checks;
 }
 
 }  // namespace tpu::runtime

@@ -14,8 +14,9 @@ class Invocation final : public Prepared {
 
  private:
   programs::Selection select() const;
+  void upload_scalars();
   void require_memory() const;
-  std::vector<PendingChecks> checks_of_outputs(const LaunchPtr& launch) const;
+  void launch_step(size_t index, const std::vector<bool>& donatable);
 
   // The other ranks would not agree on a program a second time.
   host::Interruptibility interruptibility_;
@@ -24,10 +25,17 @@ class Invocation final : public Prepared {
   const shapes::Trace& trace_;
   const Request& request_;
   programs::Selection selection_;
+  const programs::Program& program_;
   // One buffer may be two inputs with different padding, and then is replaced for the second.
-  std::vector<AllocationPtr> allocations_;
-  std::vector<PJRT_Buffer*> arguments_;
-  pjrt::Buffer scalars_;
+  std::vector<AllocationPtr> inputs_;
+  // The registers after the inputs.
+  std::vector<pjrt::Buffer> made_;
+  // The words of each step. Those that are equal, as the layers of a model have, share a buffer.
+  std::vector<PJRT_Buffer*> words_;
+  std::vector<pjrt::Buffer> word_buffers_;
+  std::vector<Launch::Part> parts_;
+  std::optional<size_t> latest_with_collectives_;
+  bool has_overwritten_inputs_ = false;
 };
 
 }  // namespace tpu::runtime

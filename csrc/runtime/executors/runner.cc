@@ -39,26 +39,28 @@ Value Runner::exchange(Device& device, collectives::Group& group, const std::vec
   runtime_.diagnostics.reports.deliver();
 
   device.queue.make_room();
-  auto [buffers, done] = execute(*program, device, std::array{operand->buffer().get()}, {},
-                                 group.next_launch_id(devices));
+  auto [buffers, done] = execute(*program->blocks[0], device, std::array{operand->buffer().get()},
+                                 {}, group.next_launch_id(devices));
   ++runtime_.diagnostics.metrics.executions;
-  device.queue.push(std::make_shared<Launch>(program, std::move(done), pjrt::Buffer(),
-                                             std::vector<const ir::Node*>()));
-  const ir::Dims& shape = program->result_shapes[0];
+  std::vector<Launch::Part> parts;
+  parts.push_back({std::move(done)});
+  device.queue.push(std::make_shared<Launch>(program, std::move(parts)));
+  const ir::Dims& shape = program->outputs[0].shape;
   return make_data(std::make_shared<Allocation>(std::move(buffers[0]), device, x.dtype(), shape),
                    x.dtype(), shape, data_of(x.node()).pending_checks);
 }
 
-pjrt::Execution Runner::execute(const programs::Program& program, const Device& device,
+pjrt::Execution Runner::execute(const programs::Block& block, const Device& device,
                                 std::span<PJRT_Buffer* const> arguments,
                                 std::span<const int64_t> kept, int launch_id) const {
   Timeline& timeline = runtime_.diagnostics.timeline;
   const int64_t start = timeline.is_on() ? Timeline::now() : 0;
-  pjrt::Execution execution = program.executable.execute(
-      runtime_.pjrt_device(device.index), arguments, program.result_shapes.size(), kept, launch_id);
+  pjrt::Execution execution = block.executable.execute(
+      runtime_.pjrt_device(device.index), arguments, block.results.size(), kept, launch_id);
+  ++runtime_.diagnostics.metrics.launches;
   if (start != 0) {
     execution.done.on_ready(
-        [&timeline, start, index = device.index, name = "program " + program.key.hex()] {
+        [&timeline, start, index = device.index, name = "program " + block.key.hex()] {
           timeline.add({diagnostics::Track::Executions, name, index, start, Timeline::now()});
         });
   }

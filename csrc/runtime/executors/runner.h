@@ -24,7 +24,7 @@ class Runner : public Executor {
                      const ir::Collective& collective, const ir::Value& x) override;
 
   // As pjrt::Executable::execute, but profiled.
-  pjrt::Execution execute(const programs::Program& program, const Device& device,
+  pjrt::Execution execute(const programs::Block& block, const Device& device,
                           std::span<PJRT_Buffer* const> arguments,
                           std::span<const int64_t> kept = {}, int launch_id = 0) const;
 

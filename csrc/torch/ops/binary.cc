@@ -33,6 +33,25 @@
 namespace tpu::ops {
 namespace {
 
+const Value& through(Op op, V x) { return x->op == op ? x->operands[0] : x; }
+
+// The gradient of a slice is zeros but for that slice, and a loop over a tensor's rows adds up one
+// for each. Adding only the slice keeps that linear in the count of rows.
+Value add(V a, V b) {
+  const Value &sum = through(Op::Convert, a),
+              &sparse = through(Op::Reshape, through(Op::Convert, b));
+  if (sparse->op != Op::Update || a.shape() != b.shape() || sum.dtype() != sparse.dtype() ||
+      wide(sum.dtype()) != a.dtype())
+    return a + b;
+  const Value &rest = through(Op::Convert, through(Op::Broadcast, sparse->operands[0])),
+              &part = sparse->operands[1];
+  if (rest->op != Op::Constant || rest->as<attr::Literal>().bits != 0) return a + b;
+  const Dims& start = sparse->as<attr::Offsets>().start;
+  const Value whole = reshape(sum, sparse.shape());
+  const Value added = widen(slice(whole, start, part.shape())) + widen(part);
+  return reshape(update(whole, convert(added, sum.dtype()), start), a.shape());
+}
+
 Value checked_divisor(V b) { return check(b, b == 0, Violation::DivisionByZero); }
 
 // The remainder with the sign of `a`, as in C.
@@ -138,7 +157,7 @@ Value make_complex(const Call& call, V real, V imag) {
 
 const OpFamily kBinary([] {
   arithmetic<structured_add_Tensor>(
-      "add.Tensor", [](V a, V b, const Scalar& alpha) { return a + scaled(b, alpha); });
+      "add.Tensor", [](V a, V b, const Scalar& alpha) { return add(a, scaled(b, alpha)); });
   arithmetic<structured_sub_Tensor>(
       "sub.Tensor", [](V a, V b, const Scalar& alpha) { return a - scaled(b, alpha); });
   lower("rsub.Tensor",

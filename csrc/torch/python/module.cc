@@ -76,6 +76,12 @@ py::dict metrics() {
   return counters;
 }
 
+py::dict block_metrics() {
+  const diagnostics::Metrics& all = Runtime::get().diagnostics.metrics;
+  return py::dict(py::arg("blocks_compiled") = all.blocks_compiled.load(),
+                  py::arg("launches") = all.launches.load());
+}
+
 std::string device_kind(c10::DeviceIndex index) {
   Runtime& runtime = Runtime::get();
   return runtime.backend().client.device_kind(runtime.pjrt_device(device::resolve_device(index)));
@@ -114,6 +120,7 @@ PYBIND11_MODULE(TPU_MODULE, module) {
   });
   module.def("cut", unlocked(+[] { device::cut_all(runtime::current_recorder()); }));
   module.def("metrics", metrics);
+  module.def("block_metrics", block_metrics);
   module.def("eager_mode", [] { return static_cast<int>(Runtime::get().eager_mode()); });
   module.def("set_eager_mode",
              [](int mode) { Runtime::get().set_eager_mode(static_cast<EagerMode>(mode)); });

@@ -1,0 +1,206 @@
+#include "programs/compiler.h"
+
+#include <chrono>
+#include <deque>
+
+#include "host/interrupt.h"
+#include "host/settings.h"
+#include "ir/donation.h"
+#include "ir/results.h"
+#include "pjrt/compile_options.h"
+
+namespace tpu::programs {
+namespace {
+
+using namespace std::chrono_literals;
+using Clock = std::chrono::steady_clock;
+
+// XLA:CPU maps several regions for each block, and Linux allows a process about 65,000.
+constexpr size_t kMostBlocks = 512, kMostJobs = 256;
+
+}  // namespace
+
+class Compiler::Job {
+ public:
+  Hash key;
+  // All but its executable.
+  Block block;
+  std::unique_ptr<diagnostics::Dump> dump;
+  std::string stablehlo, options;
+  int64_t lines = 0;
+  std::atomic<bool> is_started{false};
+  // Another process that is at it may have been stopped, so it is only waited for until then.
+  Clock::time_point patience;
+  std::promise<Outcome> promise;
+  std::shared_future<Outcome> done = promise.get_future();
+};
+
+struct Compiler::Queue {
+  Mutex mutex;
+  std::deque<JobPtr> jobs;
+
+  JobPtr pop() {
+    const std::scoped_lock lock(mutex);
+    if (jobs.empty()) return nullptr;
+    JobPtr job = std::move(jobs.front());
+    jobs.pop_front();
+    return job;
+  }
+  void push(JobPtr job) {
+    const std::scoped_lock lock(mutex);
+    jobs.push_back(std::move(job));
+  }
+};
+
+Compiler::Compiler(const platform::Backend& backend, host::DiskCache& disk,
+                   diagnostics::Diagnostics& diagnostics)
+    : backend_(backend),
+      disk_(disk),
+      diagnostics_(diagnostics),
+      memory_(kMostBlocks),
+      jobs_(kMostJobs) {}
+
+BlockPtr Compiler::from_memory(const Hash& key) {
+  const std::scoped_lock lock(mutex_);
+  const BlockPtr* block = memory_.find(key);
+  return block != nullptr ? *block : nullptr;
+}
+
+BlockPtr Compiler::from_disk(const Hash& key) {
+  // Only the compiler can dump what it made of a block.
+  const BlockPtr block = settings::dump_directory() || find_job(key) ? nullptr : load(key);
+  return block ? remember(block) : nullptr;
+}
+
+BlockPtr Compiler::load(const Hash& key) {
+  const auto entry = disk_.read(key);
+  if (!entry) return nullptr;
+  const diagnostics::Timeline::Scope span(diagnostics_.timeline, diagnostics::Track::Compiles,
+                                          "load from the disk cache");
+  try {
+    return std::make_shared<Block>(Block::deserialize(key, *entry, backend_.client));
+  } catch (const std::exception&) {
+    return nullptr;  // Compiling again replaces the entry.
+  }
+}
+
+BlockPtr Compiler::remember(const BlockPtr& block) {
+  BlockPtr evicted;
+  const std::scoped_lock lock(mutex_);
+  BlockPtr& entry = memory_.find_or_add(block->key, evicted);
+  return entry ? entry : entry = block;
+}
+
+void Compiler::clear_memory() {
+  RecentMap<Hash, BlockPtr> blocks(kMostBlocks);
+  RecentMap<Hash, JobPtr> jobs(kMostJobs);
+  const std::scoped_lock lock(mutex_);
+  std::swap(memory_, blocks);
+  std::swap(jobs_, jobs);
+}
+
+Compiler::JobPtr Compiler::find_job(const Hash& key) {
+  const std::scoped_lock lock(mutex_);
+  const JobPtr* job = jobs_.find(key);
+  return job != nullptr ? *job : nullptr;
+}
+
+void Compiler::forget(const JobPtr& job) {
+  const std::scoped_lock lock(mutex_);
+  if (JobPtr* entry = jobs_.find(job->key); entry != nullptr && *entry == job) *entry = nullptr;
+}
+
+Compiler::JobPtr Compiler::lower(const BlockSource& source) {
+  const platform::Platform& platform = *backend_.platform;
+  auto job = std::make_shared<Job>();
+  job->key = source.key;
+  job->block = {.parameters = ir::types_of(source.graph.parameters),
+                .results = ir::types_of(source.graph.results),
+                .donations = ir::pair_donations(source.graph, source.donatable),
+                .has_collectives = !source.ranks.empty(),
+                .key = source.key};
+  job->dump = std::make_unique<diagnostics::Dump>(source.key.hex(), diagnostics_.reports);
+  job->stablehlo = platform.to_stablehlo(source.graph, job->block.donations,
+                                         platform::observe_passes(diagnostics_, *job->dump));
+  job->lines = std::ranges::count(job->stablehlo, '\n');
+  pjrt::Options flags = platform.compiler_flags(source.graph);
+  flags.insert(flags.end(), source.flags.begin(), source.flags.end());
+  job->dump->add_stablehlo(job->stablehlo, flags);
+  job->options = pjrt::compile_options(flags, source.devices);
+  job->patience = Clock::now() + 20s + job->lines * 50ms;
+  return job;
+}
+
+std::vector<Compiler::JobPtr> Compiler::start(const std::vector<const BlockSource*>& sources,
+                                              int threads) {
+  std::vector<JobPtr> jobs;
+  for (const BlockSource* source : sources) {
+    const JobPtr known = find_job(source->key);
+    jobs.push_back(known ? known : lower(*source));
+  }
+  const auto queue = std::make_shared<Queue>();
+  for (JobPtr& job : jobs) {
+    JobPtr evicted, duplicate;
+    const std::scoped_lock lock(mutex_);
+    JobPtr& entry = jobs_.find_or_add(job->key, evicted);
+    if (!job->is_started.exchange(true) && !entry) queue->jobs.push_back(entry = job);
+    if (entry) duplicate = std::exchange(job, entry);
+  }
+  // The longest first, so that the threads end together.
+  std::ranges::stable_sort(queue->jobs, std::greater(), &Job::lines);
+  threads = std::min(threads, static_cast<int>(queue->jobs.size()));
+  for (int started = 0; started < threads; ++started) {
+    try {
+      host::detach([this, queue] { serve(*queue); });
+    } catch (const std::system_error&) {
+      serve(*queue);  // The system has no more threads to give.
+    }
+  }
+  return jobs;
+}
+
+void Compiler::serve(Queue& queue) {
+  while (const JobPtr job = queue.pop()) {
+    try {
+      std::shared_ptr<void> claim = disk_.try_claim(job->key);
+      if (!claim && Clock::now() < job->patience) {
+        queue.push(job);
+        std::this_thread::sleep_for(10ms);
+        continue;
+      }
+      Outcome outcome = run(*job);
+      claim = nullptr;
+      job->promise.set_value(std::move(outcome));
+    } catch (const std::exception&) {
+      forget(job);
+      job->promise.set_exception(std::current_exception());
+    }
+  }
+}
+
+Compiler::Outcome Compiler::run(Job& job) {
+  const auto dump = std::move(job.dump);
+  if (BlockPtr theirs = dump->is_on() ? nullptr : load(job.key)) return {std::move(theirs), 0};
+  const auto block = std::make_shared<Block>(std::move(job.block));
+  block->executable = backend_.client.compile(std::move(job.stablehlo), job.options);
+  block->temporary_bytes = block->executable.temporary_bytes();
+  ++diagnostics_.metrics.blocks_compiled;
+  try {
+    if (disk_.enabled()) disk_.write(job.key, block->serialize());
+  } catch (const Error& error) {
+    diagnostics_.reports.warn(str("a compiled program cannot be saved: ", error.what()));
+  }
+  return {block, job.lines};
+}
+
+int64_t Compiler::lines_of(const Job& job) { return job.lines; }
+
+Compiler::Outcome Compiler::finish(const JobPtr& job) {
+  host::await(job->done);
+  Outcome outcome = job->done.get();
+  outcome.block = remember(outcome.block);
+  forget(job);
+  return outcome;
+}
+
+}  // namespace tpu::programs
