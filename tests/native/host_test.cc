@@ -1,5 +1,3 @@
-// Tests of the core with no torch, so that they run under every sanitizer.
-// usage: core_test EMPTY_FOLDER
 #include <sys/resource.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -11,20 +9,13 @@
 #include <thread>
 
 #include "host/disk_cache.h"
-#include "ir/build/math.h"
-#include "runtime/cut.h"
-#include "runtime/runtime.h"
-#include "runtime/slot.h"
-#include "runtime/transfer.h"
+#include "testing.h"
 
 namespace {
 
 using namespace tpu;
 using namespace tpu::host;
-using namespace tpu::runtime;
 namespace fs = std::filesystem;
-
-#define EXPECT(condition) TPU_REQUIRE(condition, "line ", __LINE__, ": expected " #condition)
 
 constexpr int64_t kRoomy = 1 << 30;
 
@@ -67,7 +58,7 @@ std::string mutate(std::string bytes, std::mt19937& random) {
   }
 }
 
-void a_damaged_entry_is_a_miss(const fs::path& folder) {
+TEST(a_damaged_entry_is_a_miss) {
   DiskCache cache = cache_in(folder);
   // Zeros, as after a power cut, are the hardest for a checksum to tell apart.
   const std::string original = std::string(100, '\0') + contents(0);
@@ -88,7 +79,7 @@ void a_damaged_entry_is_a_miss(const fs::path& folder) {
   EXPECT(cache.read(key(0)) == original);
 }
 
-void the_reader_of_entries_stays_inside_them(const fs::path& /*folder*/) {
+TEST(the_reader_of_entries_stays_inside_them) {
   EntryWriter writer;
   for (int64_t size = 0; size < 6; ++size) writer.list(std::vector<int64_t>(size, size));
   std::mt19937 random(0);
@@ -107,7 +98,7 @@ void the_reader_of_entries_stays_inside_them(const fs::path& /*folder*/) {
   EXPECT(refused > 0);
 }
 
-void entries_of_another_machine_or_version_are_misses(const fs::path& folder) {
+TEST(entries_of_another_machine_or_version_are_misses) {
   DiskCache(folder, kRoomy, key(1), ignore).write(key(0), "theirs");
   EXPECT(!cache_in(folder).read(key(0)));
   const fs::path theirs = fs::directory_iterator(folder)->path();
@@ -118,7 +109,7 @@ void entries_of_another_machine_or_version_are_misses(const fs::path& folder) {
   EXPECT(!cache_in(folder).read(key(0)));
 }
 
-void eight_processes_share_the_cache_and_some_are_killed(const fs::path& folder) {
+TEST(eight_processes_share_the_cache_and_some_are_killed) {
   constexpr int64_t kLimit = 100'000;
   const auto work = [&](int seed, int rounds) {
     DiskCache cache = cache_in(folder, kLimit);
@@ -146,7 +137,7 @@ void eight_processes_share_the_cache_and_some_are_killed(const fs::path& folder)
   EXPECT(total > 0 && total <= kLimit);
 }
 
-void a_full_disk_leaves_what_was_there(const fs::path& folder) {
+TEST(a_full_disk_leaves_what_was_there) {
   cache_in(folder).write(key(0), contents(0));
   EXPECT(succeeds(in_child([&] {
     std::signal(SIGXFSZ, SIG_IGN);
@@ -159,7 +150,7 @@ void a_full_disk_leaves_what_was_there(const fs::path& folder) {
   EXPECT(std::distance(fs::directory_iterator(folder), {}) == 1);
 }
 
-void a_read_only_directory_is_still_read(const fs::path& folder) {
+TEST(a_read_only_directory_is_still_read) {
   fs::create_directories(folder);
   fs::permissions(folder, fs::perms::all);
   EXPECT(succeeds(in_child([&] {
@@ -174,54 +165,15 @@ void a_read_only_directory_is_still_read(const fs::path& folder) {
   })));
 }
 
-// It starts PJRT, so it comes after those that fork.
-void threads_record_cut_and_read_at_once(const fs::path& /*folder*/) {
-  Runtime::get().platforms.install({.plugins = {{"cpu", CPU_PLUGIN}}});
-  const auto filled = [](int64_t size, float value) {
-    return upload(0, std::vector(size, value).data(), ir::DType::F32, {size});
-  };
-  Slot shared(0);
-  shared.set(filled(1, 2));
-  std::atomic<int> wrong{0};
-  std::vector<std::jthread> threads;
-  threads.reserve(8);
-  for (int thread = 0; thread < 8; ++thread) {
-    threads.emplace_back([&, thread] {
-      std::vector<float> read(2 + thread);
-      Slot own(0);
-      own.set(filled(std::ssize(read), 0));
-      for (int step = 1; step <= 40; ++step) {
-        own.set(own.get() + shared.get());
-        if (thread == 0) shared.set(ir::abs(shared.get()));
-        step % 4 == 0 ? synchronize(0) : cut(0);
-        download(own.get(), read.data());
-        wrong += static_cast<int>(read.back() != static_cast<float>(2 * step));
-      }
-    });
-  }
-  threads.clear();
-  synchronize(0);
-  EXPECT(wrong == 0);
+TEST(a_claim_lasts_until_its_holder_lets_go_or_dies) {
+  const DiskCache cache = cache_in(folder);
+  std::shared_ptr<void> claim = cache.try_claim(key(0));
+  EXPECT(claim && cache.try_claim(key(1)));
+  EXPECT(succeeds(in_child([&] { EXPECT(!cache.try_claim(key(0))); })));
+  claim = nullptr;
+  EXPECT(succeeds(in_child([&] { _exit(cache.try_claim(key(0)) ? 0 : 1); })));
+  EXPECT(cache.try_claim(key(0)));
+  EXPECT(fs::is_empty(folder));
 }
 
 }  // namespace
-
-int main(int count, char** arguments) {
-#define TEST(name) std::pair(std::string_view(#name), &(name))
-  const std::array tests = {TEST(a_damaged_entry_is_a_miss),
-                            TEST(the_reader_of_entries_stays_inside_them),
-                            TEST(entries_of_another_machine_or_version_are_misses),
-                            TEST(eight_processes_share_the_cache_and_some_are_killed),
-                            TEST(a_full_disk_leaves_what_was_there),
-                            TEST(a_read_only_directory_is_still_read),
-                            TEST(threads_record_cut_and_read_at_once)};
-  for (const auto& [name, test] : tests) {
-    try {
-      test(fs::path(count > 1 ? arguments[1] : ".") / name);
-    } catch (const std::exception& error) {
-      std::cerr << name << ": " << error.what() << '\n';
-      return 1;
-    }
-  }
-  std::cout << tests.size() << " passed\n";
-}

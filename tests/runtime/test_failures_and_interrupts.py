@@ -1,12 +1,10 @@
 """Failures and interrupts, which tests/native/strict_plugin.cc makes on request."""
 
-import os
 import pathlib
 import signal
-import subprocess
 import textwrap
 
-from support import BUILD, STRICT_PLUGIN, run_python
+from support import STRICT_PLUGIN, run_python
 
 PRELUDE = """
 import ctypes, os, signal, threading, time, pytest, torch
@@ -34,11 +32,6 @@ def interrupt_soon():
 def run_strictly(script, **options):
     script = PRELUDE + textwrap.dedent(script)
     return run_python(script, TORCH_TPU_PLATFORM=STRICT_PLUGIN, **options)
-
-
-def test_the_core_by_itself(tmp_path):
-    settings = os.environ | {"TORCH_TPU_VERIFY": "off", "TORCH_TPU_PLATFORM": "cpu"}
-    subprocess.run([BUILD / "core_test", tmp_path], env=settings, check=True, timeout=600)
 
 
 def test_tensor_semantics_on_a_device_as_strict_as_a_tpu():

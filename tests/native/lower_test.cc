@@ -1,0 +1,197 @@
+// Each pass by itself, on the smallest graph that it changes.
+#include <set>
+
+#include "ir/build/math.h"
+#include "ir/verify.h"
+#include "platform/cpu/cpu.h"
+#include "platform/cuda/cuda.h"
+#include "platform/tpu/tpu.h"
+#include "testing.h"
+
+namespace {
+
+using namespace tpu;
+using namespace tpu::ir;
+
+lower::Passes passes_of_all_platforms() {
+  static diagnostics::Reports reports;
+  static const platform::FlashKernels::Exporter no_jax;
+  static platform::FlashKernels flash(no_jax, reports);
+  lower::Passes all = platform::Cpu(flash, true).passes();
+  std::ranges::copy(platform::Tpu(flash).passes(), std::back_inserter(all));
+  std::ranges::copy(platform::Cuda(flash).passes(), std::back_inserter(all));
+  return all;
+}
+
+std::set<std::string_view> tested;
+
+Value input(const Dims& shape, DType dtype = DType::F32) {
+  return make(Op::Parameter, dtype, shape);
+}
+
+// The nodes that a pass makes of `result`. It must leave a valid graph, with the same type.
+class After {
+ public:
+  After(std::string_view pass, const Value& result) : graph_{.results = {result}} {
+    for (const Node* node : topological_order(graph_)) {
+      if (node->op == Op::Parameter) graph_.parameters.emplace_back(node);
+    }
+    const lower::Passes all = passes_of_all_platforms();
+    const auto found = std::ranges::find(all, pass, &lower::Pass::name);
+    EXPECT(found != all.end());
+    graph_ = lower::run({*found}, graph_,
+                        [](std::string_view /*title*/, const Graph& graph) { verify(graph); });
+    EXPECT(graph_.results[0].dtype() == result.dtype() &&
+           graph_.results[0].shape() == result.shape());
+    tested.insert(pass);
+  }
+
+  int64_t count(Op op) const { return std::ranges::count(all_nodes(graph_), op, &Node::op); }
+  // The elements of the largest first operand of an op.
+  int64_t largest(Op op) const {
+    int64_t most = 0;
+    for (const Node* node : all_nodes(graph_))
+      most = std::max(most, node->op == op ? node->operands[0].numel() : 0);
+    return most;
+  }
+  const Node& result() const { return *graph_.results[0].node(); }
+
+ private:
+  Graph graph_;
+};
+
+Values attention(int64_t length) {
+  const Value x = input({1, 1, length, 8});
+  return Attention{.query = x, .key = x, .value = x, .scale = constant(1, DType::F32)}.build();
+}
+
+Value convolution(int64_t batch_groups = 1) {
+  return convolve(input({2, 3, 8}), input({4, 3, 3}), {{.size = 3}}, Precision::Highest, 1,
+                  batch_groups);
+}
+
+TEST(a_top_k_sorts_little) {
+  const Value sorted = sort(input({10'000}), 0, true).values;
+  EXPECT(After("expand-top-k", narrow(sorted, 0, 0, 4)).largest(Op::Sort) <= 200);
+  EXPECT(After("expand-top-k", narrow(sorted, 0, 1, 4)).largest(Op::Sort) == 10'000);
+}
+
+TEST(updates_become_dynamic) {
+  EXPECT(After("expand-updates", update(input({8}), input({2}), {3})).result().op ==
+         Op::DynamicUpdate);
+}
+
+TEST(a_single_scatter_is_an_update) {
+  const auto write = [](int64_t count) {
+    return scatter(Op::Select, input({8}), {0}, {input({count}, DType::S32)}, input({count}));
+  };
+  EXPECT(After("expand-single-scatters", write(1)).result().op == Op::DynamicUpdate);
+  EXPECT(After("expand-single-scatters", write(2)).result().op == Op::Scatter);
+}
+
+TEST(only_log_scans_are_halved) {
+  EXPECT(After("expand-log-scans", scan(Op::LogAddExp, input({9}), 0)).count(Op::Scan) == 0);
+  EXPECT(After("expand-log-scans", scan(Op::Add, input({9}), 0)).count(Op::Scan) == 1);
+}
+
+TEST(both_results_of_attention_share_its_expansion) {
+  const Values results = attention(4);
+  const After after("expand-attention", sum(results[0]) + sum(results[1]));
+  EXPECT(after.count(Op::Attention) == 0 && after.count(Op::Matmul) == 2);
+}
+
+TEST(long_attention_never_holds_its_scores) {
+  const After after("tile-long-attention", attention(2048)[0]);
+  EXPECT(after.count(Op::Loop) == 2 && after.largest(Op::Exp) == int64_t{512} * 512);
+  EXPECT(After("tile-long-attention", attention(512)[0]).count(Op::Attention) == 1);
+}
+
+TEST(a_pass_reaches_into_loops) {
+  const Value last = for_loop(
+      constant(2, DType::S32), {input({1, 1, 4, 8})}, [](const Value& /*turn*/, const Values& x) {
+        return Values{
+            Attention{.query = x[0], .key = x[0], .value = x[0], .scale = constant(1, DType::F32)}
+                .build()[0]};
+      })[0];
+  const After after("expand-attention", last);
+  EXPECT(after.count(Op::Loop) == 1 && after.count(Op::Attention) == 0);
+}
+
+TEST(a_product_across_ranks_is_gathered_first) {
+  const auto kind_after = [](Op combiner) {
+    const After after("expand-collectives",
+                      exchange({Collective::Kind::AllReduce, combiner, 0, 2}, input({4})));
+    return after.result().op;
+  };
+  EXPECT(kind_after(Op::Mul) == Op::Reduce && kind_after(Op::Add) == Op::Collective);
+}
+
+TEST(threefry_has_twenty_rounds) {
+  const Value word = input({4}, DType::U32);
+  EXPECT(After("expand-threefry", threefry(word, word, word, word)).count(Op::ShiftLeft) == 20);
+}
+
+TEST(a_ragged_product_is_a_loop) {
+  const After after(
+      "expand-ragged-products",
+      ragged_matmul(input({64, 8}), input({4, 8, 8}), input({4}, DType::S32), Precision::Highest));
+  EXPECT(after.count(Op::RaggedMatmul) == 0 && after.count(Op::Loop) == 1);
+}
+
+TEST(only_products_of_long_integers_are_sums) {
+  const auto products = [](DType dtype) {
+    return After("expand-long-products",
+                 matmul(input({2, 3}, dtype), input({3, 4}, dtype), Precision::Highest))
+        .count(Op::Matmul);
+  };
+  EXPECT(products(DType::S64) == 0 && products(DType::S32) == 1);
+}
+
+TEST(long_rows_are_cut_one_by_one) {
+  const After after("separate-long-rows", reshape(input({1 << 20}), {4, 1 << 18}));
+  EXPECT(after.result().op == Op::Concat && after.count(Op::Slice) == 4);
+}
+
+TEST(groups_of_the_batch_move_to_the_channels) {
+  const After after("group-by-channels", convolution(2));
+  EXPECT(after.result().as<attr::Convolve>().channel_groups == 2 &&
+         after.result().as<attr::Convolve>().batch_groups == 1);
+}
+
+TEST(the_convolution_kernel_takes_a_bias_and_a_relu) {
+  const Value y = convolution();
+  EXPECT(After("call-convolution-kernel", maximum(y + broadcast(input({4}), y.shape(), {1}), 0))
+             .result()
+             .op == Op::Kernel);
+}
+
+TEST(kernels_take_large_products_sorts_and_attention) {
+  const auto product = [](int64_t size) {
+    return matmul(input({size, size}), input({size, size}), Precision::Highest);
+  };
+  EXPECT(After("call-kernels", product(64)).result().op == Op::Kernel);
+  EXPECT(After("call-kernels", product(4)).result().op == Op::Matmul);
+  const Sorted sorted = sort(input({100}), 0, false);
+  EXPECT(After("call-kernels", sorted.values + convert(sorted.indices, DType::F32))
+             .count(Op::Kernel) == 1);
+  EXPECT(After("call-kernels", attention(32)[0]).count(Op::Attention) == 0);
+}
+
+TEST(a_long_chain_gets_barriers) {
+  Value x = input({4});
+  for (int i = 0; i < 200; ++i) x = abs(x);
+  EXPECT(After("limit-fusion", x).count(Op::Barrier) == 2);
+}
+
+TEST(an_update_is_kept_apart_from_its_part) {
+  const Value x = input({8});
+  EXPECT(After("separate-updates", dynamic_update(x, narrow(x, 0, 0, 4), {constant(2, DType::S32)}))
+             .count(Op::Barrier) == 2);
+}
+
+TEST(every_pass_was_tested_above) {
+  for (const lower::Pass& pass : passes_of_all_platforms())
+    TPU_REQUIRE(tested.contains(pass.name), pass.name, " has no test");
+}
+
+}  // namespace
