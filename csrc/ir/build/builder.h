@@ -55,7 +55,7 @@ Dims broadcast_shapes(const Dims& a, const Dims& b);
 Value slice(const Value& x, const Dims& start, const Dims& shape);
 Value update(const Value& x, const Value& part, const Dims& start);
 Value narrow(const Value& x, int64_t axis, int64_t start, int64_t size);
-// The starts are operands of rank 0. Only passes build these.
+// The starts are operands of rank 0.
 Value dynamic_slice(const Value& x, const Values& start, const Dims& shape);
 Value dynamic_update(const Value& x, const Value& part, const Values& start);
 Value concat(const Values& parts, int64_t axis);
@@ -115,7 +115,7 @@ Value fft(const Value& x, Transform transform, int64_t length);
 
 // The functions are called at once, to build regions. They may use any value from outside, and
 // build anything but a collective. What does not depend on a loop's state is computed before the
-// loop.
+// loop, but for checks, loops and branches. A failed check ends the loop.
 Values while_loop(const Values& initial, const std::function<Value(const Values&)>& condition,
                   const std::function<Values(const Values&)>& body);
 // The body also gets the number of its turn, in the dtype of `turns`.

@@ -12,7 +12,7 @@ namespace {
 // The nodes that are to become one region.
 class Draft {
  public:
-  // `build` gives the results. With a `state`, only what depends on it is inside.
+  // `build` gives the results. With a `state`, what does not depend on it is moved out.
   Draft(const Values* state, const std::function<Values()>& build) {
     const uint64_t first = next_serial();
     results_ = build();
@@ -25,7 +25,10 @@ class Draft {
          topological_order({.results = {results_.begin(), results_.end()}}, is_older)) {
       const bool is_given =
           node->op == Op::Data || node->op == Op::Scalar || node->op == Op::Parameter;
-      if (state != nullptr ? std::ranges::none_of(node->operands, is_inside) : is_given) continue;
+      // Before a loop of no turns, a check must not fail, nor another loop run for ever.
+      const bool can_move = node->op != Op::Check && !has_regions(node->op) &&
+                            std::ranges::none_of(node->operands, is_inside);
+      if (state != nullptr ? can_move : is_given) continue;
       TPU_REQUIRE(node->op != Op::Collective, "a loop or a branch cannot hold a collective");
       inside_.insert(node);
       nodes_.push_back(node);
@@ -148,7 +151,14 @@ Values while_loop(const Values& initial, const std::function<Value(const Values&
     for (const Value& flag : flags) next.push_back(parameters[next.size()] | flag);
     return next;
   };
-  attr::Loop regions{test.close(arguments, add_flags), turn.close(arguments, add_flags)};
+  // After a failed check the state is wrong, and might never meet the condition.
+  const auto stop_at_flags = [&](const Values& parameters, Values goes_on,
+                                 const Values& /*flags*/) {
+    for (int64_t i = 0; i < std::ssize(turn.checks()); ++i)
+      goes_on[0] = goes_on[0] & ~parameters[initial.size() + i];
+    return goes_on;
+  };
+  attr::Loop regions{test.close(arguments, stop_at_flags), turn.close(arguments, add_flags)};
   return checked(make_several(Op::Loop, std::move(operands), std::move(regions)), turn.checks());
 }
 
