@@ -4,6 +4,7 @@
 
 #include "ir/build/builder.h"
 #include "torch/compile/compiled_graph.h"
+#include "torch/compile/control_flow.h"
 #include "torch/python/bindings.h"
 #include "torch/tensor/view.h"
 
@@ -67,6 +68,29 @@ at::Tensor after(const at::Tensor& x, const at::Tensor& anchor) {
   });
 }
 
+py::list record_branch(const at::Tensor& condition, const py::function& if_true,
+                       const py::function& if_false, const py::sequence& inputs) {
+  const Operands operands = from_python(inputs);
+  return to_python(without_lock([&] {
+    return device::record_branch(condition, as_body(if_true), as_body(if_false), operands);
+  }));
+}
+
+py::list record_while_loop(const py::function& condition, const py::function& body,
+                           const py::sequence& initial, const py::sequence& others) {
+  const Operands first = from_python(initial), fixed = from_python(others);
+  return to_python(without_lock(
+      [&] { return device::record_while_loop(as_body(condition), as_body(body), first, fixed); }));
+}
+
+py::list record_scan(const py::function& body, const py::sequence& initial,
+                     const py::sequence& rows, const py::sequence& others) {
+  const Operands first = from_python(initial), tables = from_python(rows),
+                 fixed = from_python(others);
+  return to_python(
+      without_lock([&] { return device::record_scan(as_body(body), first, tables, fixed); }));
+}
+
 }  // namespace
 
 void bind_compile(py::module_& module) {
@@ -75,6 +99,9 @@ void bind_compile(py::module_& module) {
       .def("call", call);
   module.def("export_stablehlo", export_stablehlo);
   module.def("after", after);
+  module.def("record_branch", record_branch);
+  module.def("record_while_loop", record_while_loop);
+  module.def("record_scan", record_scan);
 }
 
 }  // namespace tpu::python
