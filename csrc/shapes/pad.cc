@@ -52,6 +52,10 @@ class Padder {
         return padded_slice();
       case Op::Update:
         return padded_update();
+      case Op::DynamicSlice:
+        return padded_dynamic_slice();
+      case Op::DynamicUpdate:
+        return padded_dynamic_update();
       case Op::Concat:
         return padded_concat();
       case Op::Reverse:
@@ -173,21 +177,56 @@ class Padder {
     return axes_.spread(window(whole, start, axes_.capacities(shape_)), shape_, partial);
   }
 
-  Value padded_update() const {
-    const Dims start = symbols_.offsets(position_);
+  // Writes the second operand into `whole`, which is compact and has room along `partial`.
+  Value overwrite(const Value& whole, const Values& start, const Dims& partial) const {
     const Dims part_shape = shape_of(1);
-    const Dims partial = partial_axes(shape_, part_shape, start);
-    const Value whole =
-        with_room(axes_.compact(in_[0], shape_, partial), part_shape, start, partial);
     Value part = axes_.compact(in_[1], part_shape, partial);
     // The padding of the part must leave what lies beneath it.
     for (const int64_t axis : partial) {
       if (!is_symbol(part_shape[axis])) continue;
       const Value inside = iota(part.shape(), axis, DType::S32) < axes_.value(part_shape[axis]);
-      part = where(inside, part, window(whole, start, part.shape()));
+      part = where(inside, part, dynamic_slice(whole, start, part.shape()));
     }
-    const Value updated = dynamic_update(whole, part, axes_.values(start));
+    const Value updated = dynamic_update(whole, part, start);
     return axes_.spread(resize(updated, axes_.capacities(shape_)), shape_, partial);
+  }
+
+  Value padded_update() const {
+    const Dims start = symbols_.offsets(position_);
+    const Dims partial = partial_axes(shape_, shape_of(1), start);
+    const Value whole =
+        with_room(axes_.compact(in_[0], shape_, partial), shape_of(1), start, partial);
+    return overwrite(whole, axes_.values(start), partial);
+  }
+
+  // A window whose start is known only when the program runs.
+  struct MovingWindow {
+    Dims partial;
+    Value whole;
+    Values start;
+  };
+
+  // The start is the last operands. XLA would make the window fit the padding, not the elements.
+  MovingWindow moving_window(const Dims& part) const {
+    const Dims whole = shape_of(0);
+    const Dims partial = partial_axes(whole, part, Dims(whole.size(), 0));
+    Values start = in_.slice(in_.size() - whole.size(), in_.size());
+    for (const int64_t axis : partial) {
+      const Value last =
+          convert(axes_.value(whole[axis]) - axes_.value(part[axis]), start[axis].dtype());
+      start[axis] = minimum(start[axis], last);
+    }
+    return {partial, with_room(axes_.compact(in_[0], whole, partial), part, whole, partial), start};
+  }
+
+  Value padded_dynamic_slice() const {
+    const auto [partial, whole, start] = moving_window(shape_);
+    return axes_.spread(dynamic_slice(whole, start, axes_.capacities(shape_)), shape_, partial);
+  }
+
+  Value padded_dynamic_update() const {
+    const auto [partial, whole, start] = moving_window(shape_of(1));
+    return overwrite(whole, start, partial);
   }
 
   // Each part is written over the padding of those before it. Appending a fixed amount to a

@@ -55,7 +55,7 @@ Dims broadcast_shapes(const Dims& a, const Dims& b);
 Value slice(const Value& x, const Dims& start, const Dims& shape);
 Value update(const Value& x, const Value& part, const Dims& start);
 Value narrow(const Value& x, int64_t axis, int64_t start, int64_t size);
-// The starts are operands of rank 0.
+// The starts are operands of rank 0. A window that would overhang is moved until it fits.
 Value dynamic_slice(const Value& x, const Values& start, const Dims& shape);
 Value dynamic_update(const Value& x, const Value& part, const Values& start);
 Value concat(const Values& parts, int64_t axis);
