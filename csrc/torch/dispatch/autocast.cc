@@ -61,6 +61,10 @@ void register_autocast(torch::Library& aten, torch::Library& all) {
   all.fallback(torch::CppFunction::makeFallthrough());
 #define TPU_NAME(name, ...) #name __VA_OPT__("." #__VA_ARGS__),
   apply<Policy::LowerPrecision>(aten, {AT_FORALL_LOWER_PRECISION_FP(TPU_NAME)});
+  // CUDA has these by way of cuDNN's op.
+  apply<Policy::LowerPrecision>(
+      aten, {"lstm.input", "lstm.data", "gru.input", "gru.data", "rnn_tanh.input", "rnn_tanh.data",
+             "rnn_relu.input", "rnn_relu.data"});
   apply<Policy::Float32>(
       aten, {AT_FORALL_FP32(TPU_NAME) "norm.Scalar", "norm.ScalarOpt_dim", "binary_cross_entropy"});
   apply<Policy::Float32Result>(aten, {AT_FORALL_FP32_SET_OPT_DTYPE(TPU_NAME)});

@@ -22,6 +22,11 @@ void register_backend() {
   register_tensor_ops(aten);
   register_copy_ops(aten);
   register_lowerings(aten);
+  torch::Library& autograd = library("aten", c10::DispatchKey::AutogradPrivateUse1);
+  // Inference mode skips autograd's key.
+  register_recurrent_layers(aten);
+  register_recurrent_layers(autograd);
+  register_packed_sequences(aten, autograd);
   refuse_conversions(aten);
   register_fallback(library("_", c10::DispatchKey::PrivateUse1));
   register_sparse(library("aten", c10::DispatchKey::SparsePrivateUse1),

@@ -1,4 +1,6 @@
-// The gates of recurrent cells. PyTorch does the products, and calls these for each time step.
+// The gates of recurrent cells. Whoever calls these for a time step has done the products.
+#include "torch/ops/recurrent.h"
+
 #include "torch/ops/common.h"
 
 namespace tpu::ops {
@@ -19,7 +21,8 @@ Values in_dtype_of(V model, Values values) {
   return values;
 }
 
-// The last result is what the backward pass needs.
+}  // namespace
+
 Values lstm_cell(V from_input, V from_hidden, V cell, V input_bias, V hidden_bias) {
   const Values x = gates_of(from_input, input_bias, 4), h = gates_of(from_hidden, hidden_bias, 4);
   const Value input = sigmoid(x[0] + h[0]), forget = sigmoid(x[1] + h[1]);
@@ -62,6 +65,8 @@ Values gru_cell_backward(V output_grad, V saved, bool has_bias) {
   return in_dtype_of(saved, {x, h, grad * keep, has_bias ? sum(x, {0}) : Value(),
                              has_bias ? sum(h, {0}) : Value()});
 }
+
+namespace {
 
 const OpFamily kRecurrent([] {
   lower("_thnn_fused_lstm_cell", lstm_cell);
