@@ -274,23 +274,6 @@ def test_a_custom_op_can_write():
     compare_compiled(function, torch.randn(4))
 
 
-@pytest.mark.parametrize("sign", [1, -1])
-def test_cond(sign):
-    def function(x, w):
-        return torch.cond(x.sum() > 0, lambda x: (x @ w).sin(), lambda x: x.cos(), (x * 2,)) + 1
-
-    compare_compiled(function, (sign * torch.rand(3, 3)).requires_grad_(), leaf(3, 3))
-
-
-def test_while_loop():
-    def function(x, turns):
-        start = (torch.zeros_like(turns), x)
-        return torch.while_loop(lambda i, x: i < turns, lambda i, x: (i + 1, x.sin() * 2), start)[1]
-
-    for turns in (1, 5):
-        compare_compiled(function, leaf(4), torch.tensor(turns))
-
-
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
 @pytest.mark.parametrize("compiler", [whole, lambda function: function], ids=["compiled", "eager"])
 def test_flex_attention(compiler):

@@ -1,7 +1,8 @@
 """Splits a graph of ATen ops into what one program can do and what Python must.
 
-Python runs the ops on CPU tensors, those whose sizes depend on data, control flow, collectives, and
-custom ops, which may do anything. Most graphs have none of these, and become a single segment.
+Python runs the ops on CPU tensors, those whose sizes depend on data, collectives, custom ops, which
+may do anything, and control flow around any of these. Most graphs have none, and become a single
+segment.
 """
 
 import collections
@@ -17,7 +18,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._pytree import tree_leaves
 
 from torch_tpu import _C
-from torch_tpu._compile import recording_ops
+from torch_tpu._compile import control_flow, integers, recording_ops
 from torch_tpu._compile.schedule import DeviceSegment, Register, Schedule, Segment, Step
 
 aten = torch.ops.aten
@@ -110,6 +111,61 @@ def _allow_other_strides(graph: torch.fx.Graph) -> None:
                 )
 
 
+def _is_control_flow(node: Node) -> bool:
+    target = node.target
+    return isinstance(target, HigherOrderOperator) and target.name() in control_flow.OPERATORS
+
+
+def _bodies(node: Node) -> list[Node]:
+    return [x for x in node.args if isinstance(x, Node) and _is_subgraph(x)]
+
+
+def _copy_graph(module: GraphModule) -> torch.fx.Graph:
+    graph = torch.fx.Graph()
+    graph.output(graph.graph_copy(module.graph, {})).meta = module.graph.output_node().meta
+    for node in graph.find_nodes(op="get_attr"):
+        node.meta["constant"] = operator.attrgetter(node.target)(module)
+    return graph
+
+
+def _as_module(graph: torch.fx.Graph) -> GraphModule:
+    constants = {node.target: node.meta["constant"] for node in graph.find_nodes(op="get_attr")}
+    return GraphModule(constants, graph)
+
+
+def _adapt_bodies(graph: torch.fx.Graph) -> None:
+    """Replaces the bodies of loops and branches by ones that can be recorded, where it can."""
+    for node in list(filter(_is_control_flow, graph.nodes)):
+        modules = []
+        for place, body in enumerate(node.args):
+            if body in _bodies(node):
+                inner = _copy_graph(body.meta["constant"])
+                _allow_other_strides(inner)
+                _adapt_bodies(inner)
+                modules.append(_as_module(inner))
+                # Another op may share the body, and need it in another form.
+                with graph.inserting_before(node):
+                    own = graph.create_node("get_attr", f"{node.name}_body_{place}")
+                own.meta["constant"] = modules[-1]
+                node.update_arg(place, own)
+                if not body.users:
+                    graph.erase_node(body)
+        device = _device_of([node, *node.all_input_nodes])
+        if device is None:
+            continue
+        is_loop = node.target is torch.ops.higher_order.while_loop
+        carried = integers.carried_by(node) if is_loop else []
+        adapted = [
+            integers.without_integers(module, carried, device, is_condition=is_loop and i == 0)
+            for i, module in enumerate(modules)
+        ]
+        if control_flow.can_record(adapted, _tensors([node])):
+            for body, module in zip(_bodies(node), adapted, strict=True):
+                body.meta["constant"] = module
+            if carried:
+                integers.carry_as_tensors(node, device)
+
+
 def _ask_for_captured_gradients(graph: torch.fx.Graph) -> None:
     """The backward of flex_attention skips the tensors of `score_mod` that seem not to want one."""
     for node in list(graph.nodes):
@@ -148,6 +204,14 @@ def _belongs_on_device(node: Node, fuse: bool) -> bool | None:
     target = node.target
     if target in (with_strides, after, wanting_gradient):
         return _device_of([node]) is not None
+    if _is_control_flow(node):
+        # A predicate on the CPU is uploaded, like any other input of a program.
+        is_cond = target is torch.ops.higher_order.cond
+        operands: list[Node] = [node]
+        map_arg(node.args[1:] if is_cond else node.args, operands.append)
+        bodies = [body.meta["constant"] for body in _bodies(node)]
+        sizes_are_known = not node.meta.get("unbacked_bindings")
+        return sizes_are_known and control_flow.can_record(bodies, _tensors(operands))
     if isinstance(target, HigherOrderOperator):
         return target.name() in _PURE_OPERATORS and _device_of([node]) is not None
     if not isinstance(target, OpOverload):
@@ -252,13 +316,11 @@ def _step(node: Node, number: dict[Node, int]) -> Step:
 
 
 def to_schedule(module: GraphModule, is_backward: bool, fuse: bool = False) -> Schedule:
-    graph = torch.fx.Graph()
-    graph.output(graph.graph_copy(module.graph, {})).meta = module.graph.output_node().meta
-    constants = [node for node in graph.nodes if node.op == "get_attr"]
-    for node in constants:
-        node.meta["constant"] = operator.attrgetter(node.target)(module)
+    graph = _copy_graph(module)
     pinned = _pinned_storages(graph, is_backward)
     _allow_other_strides(graph)
+    _adapt_bodies(graph)
+    constants = [node for node in graph.nodes if node.op == "get_attr"]
     if is_backward:
         _ask_for_captured_gradients(graph)
         _hold_back_recomputation(graph)

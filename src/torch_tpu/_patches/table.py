@@ -61,6 +61,23 @@ PATCHES = (
         calls={"_validate_device": 3},
     ),
     Patch(
+        module="torch._higher_order_ops",
+        versions=_TORCH,
+        reason="cond, while_loop, scan and map run from Python, read each condition back, and "
+        "fail under autocast.",
+        function="torch.compiler:record_control_flow",
+        test="compile/test_control_flow.py::test_a_call_is_one_execution_and_reads_nothing",
+        needs=("cond", "while_loop", "scan", "map"),
+    ),
+    Patch(
+        module="torch._higher_order_ops",
+        versions=_TORCH,
+        reason="associative_scan refuses its default mode on devices that it does not list.",
+        function="torch.compiler:allow_pointwise_scans",
+        test="compile/test_control_flow.py::test_associative_scan",
+        calls={"associative_scan": 5},
+    ),
+    Patch(
         module="torch.nn",
         versions=("2.13.0", _TORCH[1]),
         reason="A chunked linear_cross_entropy sums in bfloat16 on devices that it does not list.",

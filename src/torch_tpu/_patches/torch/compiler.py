@@ -1,12 +1,13 @@
 """Lets torch.compile trace and compile for the device."""
 
 import functools
+import sys
 from typing import Any
 
 import torch
 from torch.utils._pytree import tree_leaves
 
-from torch_tpu._compile import backend
+from torch_tpu._compile import backend, control_flow
 
 
 def _is_on_device(value: object) -> bool:
@@ -48,3 +49,25 @@ def allow_flex_attention(module: Any) -> None:
             validate(query, key, value)
 
     module._validate_device = validate_others
+
+
+def record_control_flow(_: Any) -> None:
+    control_flow.register_kernels()
+
+
+def allow_pointwise_scans(module: Any) -> None:
+    """The generic mode gives the same results. Unlike the pointwise one, its gradients take linear
+    memory and may reach closures."""
+    scan = module.associative_scan
+
+    @functools.wraps(scan)
+    def associative_scan(
+        combine_fn: Any, xs: Any, dim: int, reverse: bool = False, combine_mode: str = "pointwise"
+    ) -> Any:
+        if combine_mode == "pointwise" and all(_is_on_device(x) for x in tree_leaves(xs)):
+            combine_mode = "generic"
+        return scan(combine_fn, xs, dim, reverse, combine_mode)
+
+    module.associative_scan = associative_scan
+    # The function hides the module that defines it, from which it is imported as well.
+    vars(sys.modules[scan.__module__])["associative_scan"] = associative_scan
