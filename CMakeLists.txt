@@ -44,7 +44,8 @@ target_include_directories(torch_tpu_core PUBLIC csrc)
 target_include_directories(torch_tpu_core SYSTEM PUBLIC "${CPU_PLUGIN}/include")
 target_link_libraries(torch_tpu_core PRIVATE ${CMAKE_DL_LIBS})
 target_precompile_headers(torch_tpu_core PRIVATE <algorithm> <chrono> <cmath> <filesystem>
-  <functional> <map> <memory> <mutex> <optional> <sstream> <unordered_map> <vector>)
+  <deque> <fstream> <functional> <future> <list> <map> <memory> <mutex> <optional> <ranges> <set> <span>
+  <sstream> <thread> <unordered_map> <unordered_set> <variant> <vector>)
 
 function(add_kernels name sources)
   file(GLOB files CONFIGURE_DEPENDS ${sources})

@@ -22,6 +22,12 @@ def metric(name):
     return torch.tpu.metrics()[name]
 
 
+def block_metrics():
+    from torch_tpu import _C
+
+    return _C.block_metrics()
+
+
 def programs_built():
     """Disk hits count too, or a warm cache would hide a recompiling loop."""
     return metric("compilations") + metric("cache_hits_disk")
@@ -36,9 +42,10 @@ def assert_settled(counts, after_step):
 def counting():
     """Gives a dict that, after the block, holds how much each metric grew in it."""
     torch.tpu.synchronize()
-    before, grown = torch.tpu.metrics(), {}
+    before, grown = torch.tpu.metrics() | block_metrics(), {}
     yield grown
-    grown.update({name: value - before[name] for name, value in torch.tpu.metrics().items()})
+    after = torch.tpu.metrics() | block_metrics()
+    grown.update({name: value - before[name] for name, value in after.items()})
     grown["programs"] = grown["compilations"] + grown["cache_hits_disk"]
 
 

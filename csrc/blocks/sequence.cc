@@ -21,6 +21,8 @@ bool is_cheap(Op op) {
   return is_elementwise(op) && !is_transcendental && op != Op::Threefry;
 }
 
+bool is_reordered(Op op) { return is_elementwise(op) || is_view(op) || op == Op::Reduce; }
+
 Hash type_hash(const Node& node) {
   return Hash().add(static_cast<uint64_t>(node.dtype)).add_all(node.shape);
 }
@@ -48,8 +50,7 @@ Sequence::Sequence(const Graph& graph, int64_t first_flag, const Node* pack)
     items_.push_back(at);
   }
   for (int32_t first = 0, end = 0; end <= size(); ++end) {
-    if (end < size() && (is_elementwise(trace_[items_[end]].op) || is_view(trace_[items_[end]].op)))
-      continue;
+    if (end < size() && is_reordered(trace_[items_[end]].op)) continue;
     if (end - first > 2) gather_flows(first, end);
     first = end + 1;
   }
@@ -91,8 +92,9 @@ void Sequence::classify(int32_t position) {
   facts.floats = is_worth_remaking && facts.tree_size <= kLargestFloat && facts.result < 0;
 }
 
-// A flow is a set of items that are connected by values of one size. Each flow moves to where its
-// last item is, unless something before that needs it.
+// A flow is a set of items that are connected by values of one size, or by reducing those. Each
+// moves to where its last item is, unless something before that needs it. One that shares at most
+// single numbers with the other flows joins the first that is just like it.
 void Sequence::gather_flows(int32_t first, int32_t end) {
   const auto local = [&](int32_t position) {
     return item(position) >= first ? item(position) - first : -1;
@@ -108,13 +110,32 @@ void Sequence::gather_flows(int32_t first, int32_t end) {
     const int32_t at = items_[first + i];
     if (is_flag(at) && i > 0) flow[root(i - 1)] = i;
     for_each_source(at, [&](int32_t source) {
-      if (local(source) >= 0 && product(trace_[source].shape) == product(trace_[at].shape))
-        flow[root(local(source))] = i;
+      const bool flows =
+          trace_[at].op == Op::Reduce || product(trace_[source].shape) == product(trace_[at].shape);
+      if (local(source) >= 0 && flows) flow[root(local(source))] = i;
     });
   }
   std::vector<int32_t> order(flow.size());
   std::iota(order.begin(), order.end(), 0);
-  std::ranges::stable_sort(order, {}, root);
+
+  std::vector<Hash> signatures(flow.size());
+  std::vector<bool> is_tied(flow.size());
+  for (const int32_t i : order) {
+    signatures[root(i)].add(token(first + i));
+    for_each_source(items_[first + i], [&](int32_t source) {
+      if (local(source) < 0 || root(local(source)) == root(i)) return;
+      is_tied[root(local(source))] = true;
+      if (product(trace_[source].shape) > 1) is_tied[root(i)] = true;
+    });
+  }
+  std::unordered_map<Hash, int32_t> first_alike;
+  std::vector<int32_t> place = order;
+  for (const int32_t i : order) {
+    if (root(i) == i && !is_tied[i])
+      place[i] = first_alike.try_emplace(signatures[i], i).first->second;
+  }
+  std::ranges::stable_sort(order, {},
+                           [&](int32_t i) { return std::pair(place[root(i)], root(i)); });
 
   std::vector<int32_t> placed, wanted;
   std::vector<bool> is_placed(order.size());

@@ -12,7 +12,7 @@ namespace tpu::blocks {
 // Items keep the order of their recording, which has a layer's backward pass next to its weight
 // gradients, and frees memory as eager PyTorch would. The exception is a stretch of elementwise
 // work, where items that flow into one another are put together. That turns an optimiser, which
-// takes one op at a time over all parameters, into one update after another.
+// takes one op at a time over all parameters, into one update after another, by shape.
 class Sequence {
  public:
   // The results of `graph` must be distinct, and no parameters. Those from `first_flag` on are the

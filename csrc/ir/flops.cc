@@ -19,22 +19,6 @@ double attention_flops(const Node& node, int64_t result) {
          static_cast<double>(depths[result]);
 }
 
-// Those of ir::for_loop, if they are a number.
-double turns_of(const Node& loop) {
-  const Graph& condition = *loop.as<attr::Loop>().condition;
-  const Value& test = condition.results[0];
-  if (test->op != Op::Less || test->operands[0]->op != Op::Parameter) return 1;
-  Value limit = test->operands[1];
-  for (size_t i = loop.as<attr::Loop>().body->results.size(); i < condition.parameters.size();
-       ++i) {
-    if (condition.parameters[i].node() == limit.node())
-      limit = loop.operands[static_cast<int64_t>(i)];
-  }
-  const bool known = limit->op == Op::Scalar || limit->op == Op::Constant;
-  return known && is(limit.dtype(), kInteger) ? static_cast<double>(limit->as<attr::Literal>().bits)
-                                              : 1;
-}
-
 double own_flops(const Node& node) {
   const auto sums = [](int64_t count, int64_t length) {
     return 2.0 * static_cast<double>(count) * static_cast<double>(length);
@@ -56,10 +40,6 @@ double own_flops(const Node& node) {
       return in[0]->op == Op::Attention
                  ? attention_flops(*in[0].node(), node.as<attr::Result>().index)
                  : 0;
-    case Op::Loop:
-      return turns_of(node) * count_flops(*node.as<attr::Loop>().body);
-    case Op::Branch:
-      return std::max(count_flops(*regions_of(node)[0]), count_flops(*regions_of(node)[1]));
     case Op::Call:
       return node.as<attr::Call>().function->flops;
     default:
@@ -67,12 +47,44 @@ double own_flops(const Node& node) {
   }
 }
 
+// For the parameters of regions that stay as they are, the values from outside all regions.
+using Bindings = std::unordered_map<const Node*, const Node*>;
+
+// Those of ir::for_loop, if they are a number.
+double turns_of(const Graph& condition, const Bindings& bindings) {
+  const Node* test = condition.results[0].node();
+  if (test->op != Op::Less || test->operands[0]->op != Op::Parameter) return 1;
+  const Node* limit = test->operands[1].node();
+  if (bindings.contains(limit)) limit = bindings.at(limit);
+  const bool known = limit->op == Op::Scalar || limit->op == Op::Constant;
+  return known && is(limit->dtype, kInteger) ? static_cast<double>(limit->as<attr::Literal>().bits)
+                                             : 1;
+}
+
+double count_flops(const Graph& graph, Bindings& bindings) {
+  double total = 0;
+  for (const Node* node : topological_order(graph)) {
+    total += own_flops(*node);
+    const auto regions = regions_of(*node);
+    if (regions.empty()) continue;
+    for (int64_t i = node->op == Op::Loop ? std::ssize(regions[1]->results) : 0;
+         i < node->operands.size(); ++i) {
+      const Node* given = node->operands[i].node();
+      if (bindings.contains(given)) given = bindings.at(given);
+      for (const Graph* region : regions) bindings[region->parameters[i].node()] = given;
+    }
+    const double second = count_flops(*regions[1], bindings);
+    total += node->op == Op::Loop ? turns_of(*regions[0], bindings) * second
+                                  : std::max(count_flops(*regions[0], bindings), second);
+  }
+  return total;
+}
+
 }  // namespace
 
 double count_flops(const Graph& graph) {
-  double total = 0;
-  for (const Node* node : topological_order(graph)) total += own_flops(*node);
-  return total;
+  Bindings bindings;
+  return count_flops(graph, bindings);
 }
 
 }  // namespace tpu::ir

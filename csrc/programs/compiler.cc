@@ -26,7 +26,9 @@ class Compiler::Job {
   // All but its executable.
   Block block;
   std::unique_ptr<diagnostics::Dump> dump;
-  std::string stablehlo, options;
+  std::string stablehlo;
+  pjrt::Options flags;
+  std::vector<int64_t> devices;
   int64_t lines = 0;
   std::atomic<bool> is_started{false};
   // Another process that is at it may have been stopped, so it is only waited for until then.
@@ -123,10 +125,9 @@ Compiler::JobPtr Compiler::lower(const BlockSource& source) {
   job->stablehlo = platform.to_stablehlo(source.graph, job->block.donations,
                                          platform::observe_passes(diagnostics_, *job->dump));
   job->lines = std::ranges::count(job->stablehlo, '\n');
-  pjrt::Options flags = platform.compiler_flags(source.graph);
-  flags.insert(flags.end(), source.flags.begin(), source.flags.end());
-  job->dump->add_stablehlo(job->stablehlo, flags);
-  job->options = pjrt::compile_options(flags, source.devices);
+  job->flags = platform.compiler_flags(source.graph);
+  job->flags.insert(job->flags.end(), source.flags.begin(), source.flags.end());
+  job->devices = source.devices;
   job->patience = Clock::now() + 20s + job->lines * 50ms;
   return job;
 }
@@ -182,7 +183,9 @@ Compiler::Outcome Compiler::run(Job& job) {
   const auto dump = std::move(job.dump);
   if (BlockPtr theirs = dump->is_on() ? nullptr : load(job.key)) return {std::move(theirs), 0};
   const auto block = std::make_shared<Block>(std::move(job.block));
-  block->executable = backend_.client.compile(std::move(job.stablehlo), job.options);
+  dump->add_stablehlo(job.stablehlo, job.flags);
+  block->executable = backend_.client.compile(std::move(job.stablehlo),
+                                              pjrt::compile_options(job.flags, job.devices));
   block->temporary_bytes = block->executable.temporary_bytes();
   ++diagnostics_.metrics.blocks_compiled;
   try {

@@ -36,6 +36,7 @@ TRAINING = [
         "tensor_parallel",
         "tensor_parallel_compiled",
         "fused_steps",
+        "deep_fused_layers",
         "checkpoints",
     )
 ]

@@ -238,7 +238,7 @@ def test_sizes_that_change_share_programs():
 
 
 def test_a_scan_whose_length_changes():
-    run_on_several_sizes(recur, torch.randn(3, 3))
+    assert run_on_several_sizes(recur, torch.randn(3, 3))[-2:] == [0, 0]
 
 
 def in_pairs(a, b):

@@ -76,11 +76,21 @@ def test_dumps_name_the_ops_before_and_after_optimisation(tmp_path, monkeypatch,
     files = sorted(tmp_path.iterdir())
     assert sorted("".join(file.suffixes) for file in files) == [
         ".hlo",
+        ".ir",
         ".mlir",
         ".v6e-1.hlo",
         ".v6e-1.mlir",
     ]
     assert all("aten::sin" in file.read_text() for file in files)
+
+
+def test_a_dump_has_the_graph_after_each_pass(tmp_path, monkeypatch, unverified):
+    monkeypatch.setenv("TORCH_TPU_DUMP_DIR", str(tmp_path))
+    torch.rand(3, device="tpu").cpu()
+    (dump,) = tmp_path.glob("*.ir")
+    before, _, after = dump.read_text().partition("// after expand-threefry:")
+    assert before.startswith("// as closed:") and "// after expand-top-k: no change" in before
+    assert "Threefry(" in before and "Threefry(" not in after and "// aten::uniform_" in after
 
 
 def test_a_long_compile_shows_itself_on_a_terminal(tmp_path):

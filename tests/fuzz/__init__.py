@@ -7,6 +7,7 @@ holds exactly, so no tolerance is needed.
 import warnings
 
 import torch
+from support import block_metrics, metric
 
 from .generate import generate
 from .program import failure, shrink
@@ -16,7 +17,11 @@ def check(seed):
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
     program = generate(seed)
+    before = block_metrics()["launches"] - metric("executions")
     problem = failure(program)
     if problem:
         print(f"Seed {seed}: {problem}\n{shrink(program)}\n", flush=True)
-    return "failed" if problem else "agreed, compiled" if program.compiled else "agreed"
+        return "failed"
+    in_blocks = block_metrics()["launches"] - metric("executions") > before
+    kinds = {"compiled": program.compiled, "threaded": program.threaded, "in blocks": in_blocks}
+    return ", ".join(["agreed", *filter(kinds.get, kinds)])

@@ -70,19 +70,56 @@ WRITES = (
     "{x}.transpose_({d}, {e})",
 )
 OTHERS = ("read({x})", "read({x}.sum())", "{x}.sum().backward(retain_graph=True)", "{x} = None")
+# Turn i of a loop. It keeps the shape of x, and a layer brings weights of its own.
+TURNS = (
+    "{x} = {x} * make({x}.shape, {x}.dtype).sign() + 0",
+    "{x} = ({x} + {y}.flatten()[i % {y}.numel()].to({x}.dtype)) % 5",
+    "{x} = ({x} @ make(({x}.size(-1),) * 2, {x}.dtype)).detach() % 3",
+    "{x} = ({x} + {x}.sum({d}, keepdim=True, dtype={x}.dtype)).detach() % 3",
+    "{x} = {x}.roll(1, {d}) if i % 3 else {x}.flip({e})",
+    "{x} = torch.where({x} > i % 3, {x} - 1, {x} + 1)",
+    "{x} = {x}.sort(dim={d}, descending=i % 2 == 0, stable=True)[0]",
+    "{x} = {x}.gather({d}, {x}.detach().long() % {x}.size({d}))",
+    "{x} = {x}.transpose({d}, {e}).clone().transpose({d}, {e})",
+    "target({x})[i % len({x})] = source({x}[(i + {k}) % len({x})].clone())",
+    "target({x})[..., i % {x}.size(-1)].add_(i % 2).remainder_(4)",
+    "target({y}).neg_()",
+)
 DTYPES = ("float32", "float64", "bfloat16", "float16", "int64", "int32", "int16", "bool")
 SHAPES = ("n, m", "n, m", "m, n", "2, n, m", "m", "n, n", "4, m")
 MODES = ("DEFER_AND_FUSE",) * 8 + ("DEFER_NEVER", "DEFER_NEVER_AND_LAUNCH_BLOCKING")
-COMPILED_SHARE = 0.02
+COMPILED_SHARE, LOOP_SHARE, THREADED_SHARE = 0.02, 0.015, 0.1
 
 
-def statement(rng, tensors, name):
+def loop(rng, fill, x, name):
+    """Long enough to be split into blocks. It may keep what each turn gave."""
+    body = [fill(rng.choice(TURNS)) for _ in range(rng.randint(1, 4))]
+    keeps = rng.random() < 0.3
+    lines = [f"for i in range({rng.choice([25, 40, 70, 150])}):", *(f"    {line}" for line in body)]
+    if keeps:
+        lines = [
+            f"{name} = []",
+            *lines,
+            f"    {name}.append({x}.clone())",
+            f"{name} = torch.stack({name})",
+        ]
+    return "\n".join(lines)
+
+
+def statement(rng, tensors, name, threaded):
     # Recent tensors are likelier, so that views stack up.
     x, y = (tensors[-1 - min(int(rng.expovariate(0.4)), len(tensors) - 1)] for _ in "xy")
+
+    def fill(template):
+        d, e, t = rng.choice([0, 1, -1]), rng.choice([0, 1, -1]), f"torch.{rng.choice(DTYPES)}"
+        return template.format(x=x, y=y, d=d, e=e, k=rng.randrange(3), t=t)
+
+    if rng.random() < LOOP_SHARE:
+        return loop(rng, fill, x, name)
     templates = rng.choices([VIEWS, VALUES, WRITES, OTHERS], [3, 3, 4, 1])[0]
-    d, e = rng.choice([0, 1, -1]), rng.choice([0, 1, -1])
-    t = f"torch.{rng.choice(DTYPES)}"
-    text = rng.choice(templates).format(x=x, y=y, d=d, e=e, k=rng.randrange(3), t=t)
+    text = fill(rng.choice(templates))
+    if threaded and " = " not in text and rng.random() < 0.4:
+        text = f"elsewhere(lambda: {text})"
     return f"{name} = {text}" if templates in (VIEWS, VALUES) else text
 
 
@@ -90,6 +127,7 @@ def generate(seed):
     rng = random.Random(seed)
     sizes = [(rng.randint(2, 7), rng.randint(2, 7)) for _ in range(rng.choice([1, 1, 3]))]
     program = Program([], sizes, rng.choice(MODES), rng.random() < COMPILED_SHARE)
+    program.threaded = not program.compiled and rng.random() < THREADED_SHARE
     for name in "ab":
         shape, dtype = rng.choice(SHAPES), rng.choice(DTYPES[:1] * 6 + DTYPES)
         learns = ".requires_grad_()" if dtype == "float32" and rng.random() < 0.3 else ""
@@ -99,7 +137,8 @@ def generate(seed):
         tensors = list(run(program, "cpu", sizes[0])[1])
         if len(program.lines) == length or not tensors:
             break
-        longer = program.with_lines([*program.lines, statement(rng, tensors, f"x{attempt}")])
+        line = statement(rng, tensors, f"x{attempt}", program.threaded)
+        longer = program.with_lines([*program.lines, line])
         if is_well_defined(longer):
             program = longer
     return program

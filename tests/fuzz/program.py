@@ -1,14 +1,17 @@
 """Runs a program, judges it, and shrinks one that fails."""
 
+import concurrent.futures
 import contextlib
 import dataclasses
 import functools
+import textwrap
 
 import torch
 from support import EXACT, forget_programs
 
 # The largest whole number below which bfloat16 has no gaps.
 LARGEST = 256
+HELPER, WORKERS = map(concurrent.futures.ThreadPoolExecutor, (1, 3))
 
 
 @dataclasses.dataclass
@@ -18,12 +21,15 @@ class Program:
     sizes: list[tuple[int, int]]
     mode: str
     compiled: bool
+    # It is run on several threads at once, and hands some statements to yet another.
+    threaded: bool = False
 
     def with_lines(self, lines):
         return dataclasses.replace(self, lines=lines)
 
     def __str__(self):
         head = f"# (n, m) in {self.sizes}, {self.mode}{', compiled' * self.compiled}"
+        head += ", threaded" * self.threaded
         return "\n".join([head, *self.lines])
 
 
@@ -32,7 +38,7 @@ def code_of(lines):
     """The first two lines make the inputs. The rest are a function of those."""
     names = dict.fromkeys(line.split(" = ")[0] for line in lines if " = " in line)
     results = "".join(f"{name!r}: {name}, " for name in names if name.isidentifier())
-    body = "".join(f"    {line}\n" for line in lines[2:])
+    body = textwrap.indent("".join(f"{line}\n" for line in lines[2:]), "    ")
     text = "\n".join([*lines[:2], "def body(a, b, n, m):", f"{body}    return {{{results}}}"])
     return compile(text, "<fuzz>", "exec")
 
@@ -56,6 +62,7 @@ def run(program, device, size, careful=False, backend=None):
         "m": size[1],
         "make": lambda shape, to: torch.randint(-3, 4, shape, generator=numbers).to(device, to),
         "read": lambda x: reads.append(x.detach().to("cpu", copy=True)),
+        "elsewhere": lambda function: HELPER.submit(function).result(),
         "source": torch.clone if careful else lambda x: x,
         "target": without_overlap if careful else lambda x: x,
     }
@@ -87,8 +94,10 @@ def difference(program, device, backend):
     if backend:
         torch.compiler.reset()
     try:
-        for size in program.sizes:
-            actual = observe(program, device, size, backend=backend)
+        sizes = program.sizes * (3 if program.threaded else 1)
+        each = WORKERS.map if program.threaded else map
+        results = each(lambda size: observe(program, device, size, backend=backend), sizes)
+        for size, actual in zip(sizes, list(results), strict=True):
             torch.testing.assert_close(actual, observe(program, "cpu", size), **EXACT)
         torch.tpu.synchronize()
     except Exception as error:
@@ -109,6 +118,7 @@ def failure(program):
 
 def simpler(program):
     yield dataclasses.replace(program, mode="DEFER_AND_FUSE", compiled=False)
+    yield dataclasses.replace(program, threaded=False)
     for i in range(len(program.sizes) if len(program.sizes) > 1 else 0):
         yield dataclasses.replace(program, sizes=program.sizes[:i] + program.sizes[i + 1 :])
     for i in reversed(range(2, len(program.lines))):

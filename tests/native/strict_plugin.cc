@@ -49,6 +49,7 @@ struct State {
   std::map<PJRT_Event*, std::shared_ptr<Lateness>> events;
   std::map<PJRT_Buffer*, Held> buffers;
   std::map<std::string, int> to_fail;
+  int to_spare = 0;
   int64_t limit = int64_t{1} << 30;
 };
 State& state = *new State;
@@ -95,7 +96,9 @@ void destroy_error(PJRT_Error_Destroy_Args* args) {
 
 bool should_fail(const char* step) {
   const std::scoped_lock lock(state.mutex);
-  return state.to_fail[step] > 0 && state.to_fail[step]-- > 0;
+  if (state.to_fail[step] == 0 || state.to_spare-- > 0) return false;
+  --state.to_fail[step];
+  return true;
 }
 
 // Events.
@@ -272,6 +275,12 @@ const PJRT_Api* GetPjrtApi() {
 void strict_fail(const char* step, int times) {
   const std::scoped_lock lock(state.mutex);
   state.to_fail[step] = times;
+}
+
+// But first, this many of them go right.
+void strict_spare(int times) {
+  const std::scoped_lock lock(state.mutex);
+  state.to_spare = times;
 }
 
 int strict_failures_left() {

@@ -7,7 +7,7 @@ import os
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from support import assert_settled, programs_built
+from support import assert_settled, counting, programs_built
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
@@ -77,6 +77,23 @@ def divided(mesh):
 def ddp(rank, size):
     with compiled_for_eight_chips():
         train(DistributedDataParallel(network().to("tpu"), device_ids=[rank]), rank, size)
+
+
+def deep_fused_layers(rank, size):
+    def run(x, reduce):
+        for weight in weights:
+            x = (x + reduce(torch.tanh(x @ weight.to(x.device))).cos() / 4).sin()
+        return x
+
+    def across_ranks(x):
+        dist.all_reduce(x)
+        return x
+
+    weights, x = [torch.randn(8, 8) / 4 for _ in range(48)], torch.randn(4, 8)
+    with counting() as grown, torch.tpu.distributed.spmd_safe():
+        result = run(x.to("tpu"), across_ranks).cpu()
+    assert_close(result, run(x, lambda x: x * size))
+    assert (grown["executions"], grown["collectives"]) == (1, 48) and grown["launches"] > 4
 
 
 def ddp_compiled(rank, size):

@@ -107,10 +107,10 @@ def operators():
 
     def run(entry, form, dtype):
         # A later sample with other sizes is padded.
+        results = []
         for sample in database.samples_of(entry, form, getattr(torch, dtype), 3):
-            results = getattr(forms, form)(entry, sample, "tpu")
+            results.append(getattr(forms, form)(entry, sample, "tpu"))
             torch.tpu.synchronize()
-        return results
 
     wanted = {("forward", "float32"), ("forward", "int64"), ("backward", "float32")}
     for name, entry in database.ENTRIES.items():

@@ -20,6 +20,8 @@ from support import forget_programs  # noqa: E402
 from replay import cases  # noqa: E402
 
 assert sys.modules["torch_tpu"].__file__.startswith(package)
+if not package:
+    sys.modules["torch_tpu._C"].verify_passes()
 warnings.simplefilter("ignore")
 plugin = ctypes.CDLL(os.environ["TORCH_TPU_PLATFORM"])
 folder.mkdir(parents=True, exist_ok=True)

@@ -12,7 +12,8 @@ plugin = ctypes.CDLL(os.environ["TORCH_TPU_PLATFORM"])
 # A shell's background job inherits an ignored SIGINT.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
-def fail(step, times=1):
+def fail(step, times=1, after=0):
+    plugin.strict_spare(after)
     plugin.strict_fail(step.encode(), times)
 
 def megabytes(count):
@@ -91,6 +92,47 @@ def test_failures_lose_nothing_that_can_be_kept():
             large[0].item()
         del ballast
         assert large[-1].item() == 1
+    """)
+
+
+def test_a_block_that_cannot_be_launched_loses_nothing():
+    run_strictly("""
+        def update():
+            for x in tensors:
+                x.mul_(3).add_(1).abs_().sub_(1).div_(3).add_(1)
+
+        tensors = [megabytes(1) for _ in range(40)]
+        torch.tpu.synchronize()
+        # By then, twenty of them have been overwritten.
+        update()
+        fail("launch", after=20)
+        with pytest.raises(RuntimeError, match="the launch failed"):
+            torch.tpu.synchronize()
+        assert [x[0].item() for x in tensors] == [2] * 40
+
+        plugin.strict_limit_memory(64)
+        update()
+        doubled = [(x * 2).abs() for x in tensors]
+        with pytest.raises(torch.OutOfMemoryError):
+            torch.tpu.synchronize()
+        del doubled
+        assert [x[0].item() for x in tensors] == [3] * 40
+    """)
+
+
+def test_other_threads_go_on_while_one_compiles():
+    """The compile would take an hour."""
+    run_strictly("""
+        done = torch.ones(3).to("tpu") + 1
+        assert (done * 2).tolist() == [4] * 3
+        fail("stall")
+        threading.Thread(target=lambda: done.sin().cpu(), daemon=True).start()
+        while plugin.strict_failures_left():
+            time.sleep(0.01)
+        assert done.tolist() == [2] * 3
+        assert (done * 2).tolist() == [4] * 3 and done.cumsum(0).tolist() == [2, 4, 6]
+        torch.tpu.synchronize()
+        os._exit(0)
     """)
 
 

@@ -205,6 +205,23 @@ def test_reporting_a_compile_keeps_no_tensor_alive():
     assert compute()() is None
 
 
+@pytest.mark.filterwarnings("error")
+def test_runs_that_settle_do_not_warn(unverified):
+    x = torch.ones(3).to("tpu")
+
+    def step(depth):
+        y = x
+        for _ in range(depth):
+            y = y.log1p()
+        y.cpu()
+
+    # A first step with many programs, each of which is reached from a line of its own.
+    exec("\n".join(f"step({depth})" for depth in range(1, 27)))
+    # And a loop whose new programs become ever rarer.
+    for number in range(26 * 26):
+        step(27 + int(number**0.5))
+
+
 def test_a_loop_that_keeps_compiling_warns_once(unverified):
     x = torch.ones(3).to("tpu")
     with warnings.catch_warnings(record=True) as caught:

@@ -1,9 +1,12 @@
 """A seeded slice of `make fuzz`."""
 
+import sys
+
 import pytest
 import torch
 from fuzz.generate import generate
 from fuzz.program import Program, failure, shrink
+from support import counting
 
 pytestmark = [
     pytest.mark.usefixtures("unverified", "fresh_dynamo"),
@@ -15,6 +18,15 @@ pytestmark = [
 def test_random_programs_agree_with_the_cpu(first):
     for program in map(generate, range(first, first + 25)):
         assert not failure(program), str(shrink(program))
+
+
+def test_random_loops_and_threads_agree_with_the_cpu(monkeypatch):
+    monkeypatch.setattr(sys.modules[generate.__module__], "LOOP_SHARE", 0.3)
+    monkeypatch.setattr(sys.modules[generate.__module__], "THREADED_SHARE", 0.5)
+    with counting() as grown:
+        for program in map(generate, range(8)):
+            assert not failure(program), str(shrink(program))
+    assert grown["launches"] > grown["executions"]
 
 
 def test_a_planted_fault_is_found_and_shrunk():

@@ -74,6 +74,11 @@ void Invocation::require_memory() const {
 void Invocation::launch_step(size_t index, const std::vector<bool>& donatable) {
   const blocks::Schedule::Step& step = program_.schedule.steps[index];
   const programs::Block& block = *program_.blocks[step.block];
+  // Plugins make a launch wait while 32 are in flight, where Ctrl-C would not be noticed. Until an
+  // input has been overwritten, the launches so far can simply be dropped.
+  constexpr size_t kMostInFlight = 31;
+  if (index >= kMostInFlight && !has_overwritten_inputs_)
+    host::await(parts_[index - kMostInFlight].done);
   const auto input_count = static_cast<int32_t>(inputs_.size());
   std::vector<PJRT_Buffer*> arguments;
   std::vector<int64_t> kept, overwritten;
