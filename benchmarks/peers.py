@@ -28,7 +28,7 @@ WARM_UP_STEPS = 3
 
 
 class Worker:
-    def __init__(self, name: str, system: str, python: str, folder: pathlib.Path) -> None:
+    def __init__(self, name: str, system: str, python: list[str], folder: pathlib.Path) -> None:
         self.result_file, self.log = folder / f"{system}.npy", folder / f"{system}.log"
         self.title = f"{name} on {system}"
         settings = {
@@ -42,7 +42,7 @@ class Worker:
         }
         with self.log.open("w") as log:
             self.process = subprocess.Popen(
-                [python, HERE / "worker.py", name, system, self.result_file],
+                [*python, HERE / "worker.py", name, system, self.result_file],
                 env=os.environ | settings,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
@@ -72,7 +72,7 @@ def measure(name: str, pythons: dict[str, str], rounds: int) -> dict[str, Any]:
         workers: dict[str, Worker] = {}
         results: dict[str, Any] = {}
         for system, python in pythons.items():
-            worker = workers[system] = Worker(name, system, python, folder)
+            worker = workers[system] = Worker(name, system, [python], folder)
             stack.enter_context(worker.process)
             first, *_ = [worker.ask("step") for _ in range(WARM_UP_STEPS)]
             error = difference(numpy.load(worker.result_file), numpy.load(folder / "eager.npy"))

@@ -221,8 +221,8 @@ class Search {
     parts_ = std::move(parts);
   }
 
-  // The turns of a small loop are launched several at a time, and those that are left over singly.
-  // So it takes the same two blocks, whatever its length.
+  // The turns of a small loop are launched many at a time, and those that are left over a few at
+  // a time and then singly. So it takes the same few blocks, whatever its length.
   std::vector<Range> bundled() const {
     std::vector<std::pair<int32_t, const Part*>> line;
     for (const Part& part : parts_) {
@@ -235,9 +235,9 @@ class Search {
       count = std::bit_floor(static_cast<size_t>(
           std::max(kWorkOfALaunch / costs_.work(first, first + part->length), 1.0)));
       const auto is_other = [&](const auto& entry) { return entry.second != line[i].second; };
-      if (i + count > line.size() ||
-          std::ranges::any_of(std::span(line).subspan(i, count), is_other))
-        count = 1;
+      while (i + count > line.size() ||
+             std::ranges::any_of(std::span(line).subspan(i, count), is_other))
+        count = count >= 16 ? count / 4 : 1;
       const int32_t end = first + static_cast<int32_t>(count) * part->length;
       ranges.push_back({first, end});
     }

@@ -8,7 +8,7 @@
 namespace tpu::runtime {
 namespace {
 
-constexpr size_t kHardOps = 65536;
+constexpr size_t kUsualOps = 256, kHardOps = 65536;
 // Pending ops keep what was uploaded for them alive.
 constexpr int64_t kSoftBytes = int64_t{256} << 20;
 constexpr int64_t kHardBytes = int64_t{1} << 30;
@@ -34,6 +34,7 @@ bool CutPolicy::record_op(Recorder recorder, uint32_t op) {
   const auto found = std::ranges::find(streams_, recorder, &Stream::recorder);
   Stream& stream = found != streams_.end() ? *found : streams_.emplace_back(Stream{recorder});
   std::vector<uint32_t>& ops = stream.ops;
+  if (ops.empty()) ops.reserve(kUsualOps);
   ops.push_back(op);
   if (timeline_.is_on() && stream.since == 0) stream.since = diagnostics::Timeline::now();
   if (stream.period == 0 && ops.size() >= stream.next_search) {

@@ -11,11 +11,12 @@ std::vector<PendingChecks> checks_of_outputs(const shapes::Trace& trace,
                                              const LaunchPtr& launch) {
   PendingChecks all;
   std::map<std::pair<const Launch*, size_t>, size_t> indices;
-  std::vector<uint64_t> bits(trace.size());
+  std::vector<uint64_t> bits;
   const auto pending = [&](int32_t position, const PendingCheck& source) {
     const size_t index =
         indices.try_emplace({source.launch.get(), source.check}, all.size()).first->second;
     if (index == all.size()) all.push_back(source);
+    bits.resize(trace.size());
     // Checks beyond 63 share a bit, so one may spoil an output that only needs another.
     bits[position] |= uint64_t{1} << std::min<size_t>(index, 63);
   };

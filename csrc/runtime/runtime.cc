@@ -8,7 +8,7 @@ std::atomic<Runtime*> Runtime::instance_{nullptr};
 
 Runtime::Runtime() {
   for (int index = 0; index < kMostDevices; ++index)
-    devices_.emplace_back(index, diagnostics.timeline);
+    devices_[index] = std::make_unique<Device>(index, diagnostics.timeline);
 }
 
 Runtime& Runtime::create() {

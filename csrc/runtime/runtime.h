@@ -1,6 +1,6 @@
 #pragma once
 
-#include <deque>
+#include <array>
 
 #include "collectives/agreement.h"
 #include "host/settings.h"
@@ -29,7 +29,7 @@ class Runtime {
   // Counts the open regions of spmd_safe, which hold for the whole process.
   std::atomic<int> fusion_regions{0};
 
-  Device& device(int index) { return devices_.at(index); }
+  Device& device(int index) { return *devices_.at(index); }
 
   // These start the platform if need be.
   const platform::Backend& backend() { return state().backend; }
@@ -72,7 +72,7 @@ class Runtime {
   State& start();
 
   static std::atomic<Runtime*> instance_;
-  std::deque<Device> devices_;
+  std::array<std::unique_ptr<Device>, kMostDevices> devices_;
   std::atomic<State*> state_{nullptr};
   std::atomic<bool> starting_{false}, forked_{false};
   // Until it is first asked for, it follows the settings.

@@ -138,6 +138,7 @@ void PendingSlots::await_claims(Recorder recorder) {
     const std::scoped_lock lock(mutex_);
     return std::ranges::none_of(claims_, is_needed);
   };
+  if (is_free()) return;
   // Threads seldom share what is pending, so polling is enough.
   host::await([&](std::chrono::milliseconds time) {
     constexpr std::chrono::microseconds kInterval(100);

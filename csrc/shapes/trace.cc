@@ -13,6 +13,12 @@ bool is_shared(const Node* node) { return node->references.load(std::memory_orde
 }  // namespace
 
 Trace::Trace(std::vector<Value> values) {
+  // Small enough for the allocator's quickest path, and it spares a cut most of the growing.
+  entries_.reserve(32);
+  operands_.reserve(256);
+  numbers_.reserve(128);
+  outputs_.reserve(values.size());
+  output_positions_.reserve(values.size());
   for (Value& value : values) {
     const int32_t position = visit(value.node());
     Entry& entry = entries_[position];
@@ -46,7 +52,7 @@ int32_t Trace::visit(const Node* root) {
     }
     const int32_t position = append(node, {found.end() - next, found.end()});
     if (is_remembered) positions_.insert(node, position);
-    while (next-- > 0) found.pop_back();
+    for (int32_t operand = next; operand > 0; --operand) found.pop_back();
     found.push_back(position);
     path.pop_back();
   }

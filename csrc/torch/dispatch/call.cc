@@ -121,8 +121,9 @@ ir::Value Call::value(size_t index) const {
   // A number keeps its precision: it is not rounded to a narrow dtype on the way.
   if (!given.isTensor()) return to_value(given.toScalar(), promotion_->compute);
   const at::Tensor& tensor = given.toTensor();
-  return convert(read(tensor, tensor.is_cpu() ? promotion_->compute : promotion_->common),
-                 promotion_->compute);
+  if (tensor.is_cpu() || promotion_->common == promotion_->compute)
+    return read(tensor, promotion_->compute);
+  return convert(read(tensor, promotion_->common), promotion_->compute);
 }
 
 void Call::finish(const ir::Values& values) {
@@ -132,10 +133,11 @@ void Call::finish(const ir::Values& values) {
     if (!value) continue;
     if (!outputs_[i].defined)
       define_output(i, to_sizes(value.shape()), {}, to_scalar_type(value.dtype()));
-    if (promotion_ && value.dtype() == promotion_->compute)
+    if (promotion_ && value.dtype() == promotion_->compute && value.dtype() != promotion_->common)
       value = convert(value, promotion_->common);
     // So that lowerings need not care for keepdim, or for tensors of rank 0.
-    if (value.numel() == output(i).numel()) value = reshape(value, to_dims(output(i).sizes()));
+    if (!std::ranges::equal(value.shape(), output(i).sizes()) && value.numel() == output(i).numel())
+      value = reshape(value, to_dims(output(i).sizes()));
     write(output(i), value);
   }
 }

@@ -26,7 +26,13 @@ Value fit(const Value& x, int64_t count) {
 // The lazy conjugation and negation of a view. Each is its own inverse.
 Value apply_flags(const at::Tensor& tensor, Value x) {
   if (tensor.is_conj()) x = conj(x);
-  return tensor.is_neg() ? -x : x;
+  if (tensor.is_neg()) x = -x;
+  return x;
+}
+
+// Every op reads and writes, and a builder that changes nothing still counts a reference.
+bool has_shape_of(const at::Tensor& tensor, const Value& x) {
+  return std::ranges::equal(tensor.sizes(), x.shape());
 }
 
 // torch.load uploads a storage as plain bytes. Uploading it again in its real dtype, once, spares
@@ -112,16 +118,19 @@ Value reinterpret(const Value& value, DType dtype, int64_t count) {
 Value read(const at::Tensor& tensor, DType dtype) {
   if (tensor.is_cpu())
     return reshape(to_value(only_element(tensor), dtype), to_dims(tensor.sizes()));
-  return convert(read(tensor), dtype);
+  Value value = read(tensor);
+  if (value.dtype() != dtype) value = convert(value, dtype);
+  return value;
 }
 
 Value read(const at::Tensor& tensor) {
   const DType dtype = to_dtype(tensor.scalar_type());
   if (tensor.is_cpu()) return read(tensor, dtype);
   if (tensor.numel() == 0 || tensor._is_zerotensor()) return zeros(to_dims(tensor.sizes()), dtype);
-  const Value stored = hold_back_if_recomputing(tensor.storage(), contents(tensor, dtype));
+  Value stored = hold_back_if_recomputing(tensor.storage(), contents(tensor, dtype));
   if (tensor.is_contiguous() && covers_storage(tensor)) {
-    return apply_flags(tensor, reshape(stored, to_dims(tensor.sizes())));
+    if (!has_shape_of(tensor, stored)) stored = reshape(stored, to_dims(tensor.sizes()));
+    return apply_flags(tensor, std::move(stored));
   }
   require_in_bounds(tensor);
   const Geometry view = geometry_of(tensor);
@@ -131,12 +140,12 @@ Value read(const at::Tensor& tensor) {
 void write(const at::Tensor& tensor, const Value& value) {
   if (tensor.numel() == 0) return;
   note_write(tensor.storage());
-  const Value fitted = apply_flags(
-      tensor,
-      broadcast_to(convert(value, to_dtype(tensor.scalar_type())), to_dims(tensor.sizes())));
+  Value fitted = convert(value, to_dtype(tensor.scalar_type()));
+  if (!has_shape_of(tensor, fitted)) fitted = broadcast_to(fitted, to_dims(tensor.sizes()));
+  fitted = apply_flags(tensor, std::move(fitted));
   runtime::Slot& slot = slot_of(tensor.storage());
   if (covers_storage(tensor)) {
-    slot.set(tensor.is_contiguous() ? fitted
+    slot.set(tensor.is_contiguous() ? std::move(fitted)
                                     : ViewDecoder::in_memory_order(fitted, geometry_of(tensor)));
     return;
   }
