@@ -9,8 +9,6 @@ using namespace ir;
 
 // A buffer costs about as much as this many of its bytes.
 constexpr double kBytesPerBuffer = 4 << 10;
-// A CPU moves these in the time that the host takes to record an item.
-constexpr double kBytesPerWork = 40 << 10;
 // A value whose next use is further away is stored wherever the cuts fall.
 constexpr int32_t kHorizon = 128;
 

@@ -4,6 +4,9 @@
 
 namespace tpu::blocks {
 
+// In the units of Costs::work: the bytes that a CPU moves in one, a launch, and compiling an item.
+inline constexpr double kBytesPerWork = 40 << 10, kWorkOfALaunch = 64, kWorkOfCompiling = 4096;
+
 // What it costs to compile, to run and to cut a range of items. All is estimated from the graph,
 // so the blocks are the same on every machine.
 class Costs {

@@ -22,8 +22,8 @@ void collect_uses(const Sequence& sequence, int32_t position, Instance& instance
   };
   const Node& node = trace[position];
   if (sequence.is_word(position)) {
-    for (int64_t i = 0; i < node.shape[0]; ++i)
-      add(Use::Kind::Word, node.as<attr::Offsets>().start[0] + i);
+    const int64_t first = node.op == Op::Slice ? node.as<attr::Offsets>().start[0] : 0;
+    for (int64_t i = 0; i < node.shape[0]; ++i) add(Use::Kind::Word, first + i);
     return;
   }
   const std::span operands = trace.operands(position);

@@ -33,6 +33,9 @@ struct Schedule {
   // Offsets that differ between the launches of a block.
   std::vector<uint32_t> constants;
   int32_t register_count = 0;
+  // Launching blocks is slower than one program. If that matters, and the graph is not too large,
+  // this is the count of runs after which it should be compiled whole too. Otherwise it is 0.
+  int64_t runs_to_earn_whole = 0;
 };
 
 }  // namespace tpu::blocks

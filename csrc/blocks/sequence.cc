@@ -9,6 +9,7 @@ using namespace ir;
 
 // This also bounds the depth of all recursion over floats.
 constexpr int32_t kLargestFloat = 32;
+constexpr int64_t kLeastSpareBytes = 64 << 10;
 
 bool is_view(Op op) {
   return op == Op::Constant || op == Op::Iota || op == Op::Reshape || op == Op::Transpose ||
@@ -32,10 +33,11 @@ Hash type_hash(const Node& node) {
 Sequence::Sequence(const Graph& graph, int64_t first_flag, const Node* pack)
     : trace_(graph.results), first_flag_(first_flag), pack_(pack), nodes_(trace_.size()) {
   for (int32_t i = 0; const int32_t at : trace_.output_positions()) nodes_[at].result = i++;
+  find_reads();
   std::vector<std::pair<std::pair<uint64_t, int64_t>, int32_t>> recorded;
   for (int32_t at = 0; at < trace_.size(); ++at) {
     const Node& node = trace_[at];
-    if (trace_.depth(at) > 0 || node.op == Op::Parameter) continue;
+    if (trace_.depth(at) > 0 || (node.op == Op::Parameter && &node != pack_)) continue;
     classify(at);
     if (floats(at)) continue;
     // The results of a node follow it directly, since no boundary can come between them.
@@ -57,7 +59,8 @@ Sequence::Sequence(const Graph& graph, int64_t first_flag, const Node* pack)
 }
 
 bool Sequence::is_word(int32_t position) const {
-  return trace_[position].op == Op::Slice && trace_[position].operands[0].node() == pack_;
+  const Node& node = trace_[position];
+  return (node.op == Op::Slice ? node.operands[0].node() : &node) == pack_;
 }
 
 bool Sequence::is_offset(int32_t position, size_t operand) const {
@@ -66,6 +69,28 @@ bool Sequence::is_offset(int32_t position, size_t operand) const {
                         (node.op == Op::DynamicUpdate && operand >= 2);
   const int32_t at = trace_.operands(position)[operand];
   return is_start && floats(at) && trace_[at].op == Op::Constant && trace_[at].dtype == DType::S32;
+}
+
+void Sequence::find_reads() {
+  for (int32_t at = trace_.size() - 1; at >= 0; --at) {
+    const Node& node = trace_[at];
+    const bool passes_on = node.op == Op::Reshape;
+    for (const int32_t operand : trace_.operands(at)) {
+      nodes_[operand].readers += passes_on ? nodes_[at].readers : 1;
+      nodes_[operand].is_read_by_elements &=
+          passes_on ? nodes_[at].is_read_by_elements : is_elementwise(node.op);
+    }
+  }
+}
+
+// Of a value that is cheap to make from one other, such as x / 2 or a product plus its bias, and
+// that several elementwise ops read. One program would fuse it into each. Blocks must do so too, or
+// they would store it for the backward pass beside its source.
+bool Sequence::is_spare_copy(int32_t position) const {
+  const Facts& facts = nodes_[position];
+  const int64_t bytes = bytes_of(trace_[position]);
+  return bytes >= kLeastSpareBytes && 8 * facts.source_bytes <= 9 * bytes &&
+         facts.is_read_by_elements && facts.readers > 1;
 }
 
 void Sequence::classify(int32_t position) {
@@ -88,7 +113,8 @@ void Sequence::classify(int32_t position) {
   }
   facts.token = hash.word();
   const bool is_worth_remaking =
-      is_view(node.op) || (is_cheap(node.op) && 8 * facts.source_bytes <= bytes_of(node));
+      is_word(position) || is_view(node.op) ||
+      (is_cheap(node.op) && (8 * facts.source_bytes <= bytes_of(node) || is_spare_copy(position)));
   facts.floats = is_worth_remaking && facts.tree_size <= kLargestFloat && facts.result < 0;
 }
 

@@ -6,8 +6,9 @@
 
 namespace tpu::blocks {
 
-// Views, constants and whatever is cheap to make from much less data *float*: each block that
-// needs one builds it for itself. Every other node is an *item*, and belongs to one block.
+// Views, constants and whatever is cheap to make from much less data, or is better made again than
+// stored, *float*: each block that needs one builds it for itself. Every other node is an *item*,
+// and belongs to one block.
 //
 // Items keep the order of their recording, which has a layer's backward pass next to its weight
 // gradients, and frees memory as eager PyTorch would. The exception is a stretch of elementwise
@@ -26,7 +27,7 @@ class Sequence {
   int32_t item(int32_t position) const { return nodes_[position].item; }
 
   bool floats(int32_t position) const { return nodes_[position].floats; }
-  // Whether it is a slice of the pack.
+  // Whether it is the pack, or a slice of it.
   bool is_word(int32_t position) const;
   // Whether that operand is a constant offset of a dynamic slice or update.
   bool is_offset(int32_t position, size_t operand) const;
@@ -55,9 +56,14 @@ class Sequence {
     int64_t source_bytes = 0;
     int32_t tree_size = 0;
     int32_t item = -1, result = -1;
+    // Of the nodes that read it, itself or reshaped: their count, and whether all are elementwise.
+    int32_t readers = 0;
+    bool is_read_by_elements = true;
     bool floats = false;
   };
 
+  void find_reads();
+  bool is_spare_copy(int32_t position) const;
   void classify(int32_t position);
   void gather_flows(int32_t first, int32_t end);
 

@@ -82,6 +82,7 @@ class Splitter {
       for (int32_t& word : step.words)
         word = word < 0 ? ~word : word + static_cast<int32_t>(split_.schedule.constants.size());
     }
+    split_.schedule.runs_to_earn_whole = runs_to_earn_whole();
     return std::move(split_);
   }
 
@@ -122,10 +123,26 @@ class Splitter {
     for (const Steps& kind : kinds()) {
       const auto [first, end] = instances_[kind[0]].range;
       saved += static_cast<double>(kind.size() - 1) * costs_.size(first, end) - kBlockCost;
-      saved_bytes += static_cast<double>(kind.size() - 1) * costs_.bytes(first, end);
+      // Pieces that hand on large values run in turn, and share their memory in any case.
+      const double bytes = costs_.bytes(first, end);
+      if (64 * costs_.crossing(end) < bytes)
+        saved_bytes += static_cast<double>(kind.size() - 1) * bytes;
     }
     return instances_.size() > 1 && (saved >= kLeastSaving || saved_bytes >= kLeastSavedBytes ||
                                      costs_.size(0, sequence_.size()) > kLargestBlock);
+  }
+
+  // The whole program is not worth compiling before its blocks have run for as long as that takes.
+  int64_t runs_to_earn_whole() const {
+    constexpr double kLargestWhole = 4 * kLargestBlock, kBearableLoss = 0.03, kLeastRuns = 64;
+    const double size = costs_.size(0, sequence_.size()), work = costs_.work(0, sequence_.size());
+    double loss = kWorkOfALaunch * static_cast<double>(instances_.size() - 1);
+    for (int32_t at = 0; at < trace_.size(); ++at) {
+      if (registers_[at] >= inputs_ + outputs_)
+        loss += static_cast<double>(bytes_of(trace_[at])) / kBytesPerWork;
+    }
+    if (size > kLargestWhole || loss < kBearableLoss * work) return 0;
+    return static_cast<int64_t>(std::max(size * kWorkOfCompiling / work, kLeastRuns));
   }
 
   void assign_registers() {

@@ -112,6 +112,14 @@ ProgramPtr ProgramCache::remember(const Hash& key, const ProgramPtr& program) {
   return memory_.find_or_add(key, evicted.emplace_back()) = program;
 }
 
+void ProgramCache::replace(const Hash& key, ProgramPtr program) {
+  const std::scoped_lock lock(mutex_);
+  ProgramPtr* known = memory_.find(key);
+  if (known == nullptr) return;
+  blocks_in_memory_ += program->blocks.size() - (*known)->blocks.size();
+  std::swap(*known, program);
+}
+
 void ProgramCache::clear_memory() {
   compiler_.clear_memory();
   RecentMap<Hash, ProgramPtr> dropped(kMostPrograms);

@@ -23,6 +23,9 @@ class ProgramCache {
   // Begins that work in the background. Nothing changes for anyone until `compile` is called.
   void prepare(const Recipe& recipe);
 
+  // From now on `key` finds `program`, until that is evicted.
+  void replace(const Hash& key, ProgramPtr program);
+
   host::DiskCache& disk() { return disk_; }
   void clear_memory();
 

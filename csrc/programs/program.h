@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <functional>
 
 #include "blocks/split.h"
@@ -20,6 +21,8 @@ struct Program {
   int64_t peak_bytes = 0, temporary_bytes = 0;
   // For each check, its place among the flags of all the launches.
   std::vector<int32_t> flag_places;
+  // Counted only while it may earn a whole program.
+  mutable std::atomic<int64_t> runs{0};
 };
 using ProgramPtr = std::shared_ptr<const Program>;
 

@@ -36,7 +36,8 @@ class Search {
 
   Selection run() {
     const Hash key = Hash(structure_).add_all(trace_.numbers());
-    if (ProgramPtr program = cache_.from_memory(key)) return {std::move(program)};
+    if (ProgramPtr program = cache_.from_memory(key))
+      return {promoted(std::move(program), key, nullptr)};
     using enum ShapeHistory::Verdict;
     const auto verdict =
         mode_ == PaddingMode::Off ? Exact : history_.judge_miss(key, is_slow_to_compile());
@@ -88,6 +89,31 @@ class Search {
     }
   }
 
+  // Counts a run of a program. Blocks that have run often enough are compiled as one program in the
+  // background, which replaces them after as many runs again, unless it takes much more memory.
+  ProgramPtr promoted(ProgramPtr program, const Hash& key, const shapes::Padding* padding) {
+    const int64_t bar = program->schedule.runs_to_earn_whole;
+    const int64_t runs = bar > 0 ? ++program->runs : -1;
+    if (runs != bar && runs < 2 * bar) return program;
+    Recipe whole = recipe(Hash(key).add("whole"), padding);
+    whole.may_split = false;
+    if (runs == bar) {
+      prepare(whole);
+      return program;
+    }
+    try {
+      constexpr int64_t kNegligibleBytes = 16 << 20;
+      ProgramPtr faster = cache_.compile(whole, str("its blocks have run ", runs, " times"));
+      if (faster->peak_bytes <= program->peak_bytes + program->peak_bytes / 8 + kNegligibleBytes) {
+        cache_.replace(key, faster);
+        return faster;
+      }
+    } catch (const std::runtime_error&) {  // NOLINT(bugprone-empty-catch): the blocks still work.
+    }
+    program->runs = INT64_MIN;
+    return program;
+  }
+
   Hash history_key() const { return Hash(trace_.structure()).add("paddings"); }
 
   Hash padded_key(const Hash& padding) const {
@@ -105,7 +131,7 @@ class Search {
       if (const auto next =
               is_slow_to_compile() ? history_.foresee(trace_, *each, *values) : std::nullopt)
         prepare(recipe(padded_key(next->hash()), &*next));
-      return {std::move(program), std::move(*values)};
+      return {promoted(std::move(program), padded_key(hash), &padding), std::move(*values)};
     }
     return {};
   }

@@ -21,9 +21,13 @@ class Allocation {
   // With padding, which follows the elements along each axis.
   const ir::Dims& shape() const { return shape_; }
   int64_t bytes() const { return bytes_; }
+  // Ends a donated allocation. Gives its handle, unless someone else still has the allocation.
+  static pjrt::Buffer unwrap(std::shared_ptr<const Allocation> donated) {
+    return donated.use_count() == 1 ? std::move(donated->buffer_) : pjrt::Buffer();
+  }
 
  private:
-  pjrt::Buffer buffer_;
+  mutable pjrt::Buffer buffer_;
   Device& device_;
   ir::Dims shape_;
   int64_t bytes_;

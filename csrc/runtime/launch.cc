@@ -32,13 +32,16 @@ Launch::Launch(programs::ProgramPtr program, std::vector<Part> parts,
     checks_.push_back({check->origin, check->as<ir::attr::Check>().violation,
                        program_->flag_places[checks_.size()]});
   events_.reserve(parts.size() + 1);
-  for (Part& part : parts) events_.push_back(std::move(part.done));
+  for (Part& part : parts) {
+    events_.push_back(std::move(part.done));
+    std::ranges::move(part.donated, std::back_inserter(buffers_));
+  }
   try {
     for (size_t step = 0, place = 0; step < parts.size(); ++step) {
       const size_t count = program_->schedule.steps[step].checks.size();
       if (count == 0) continue;
       events_.push_back(parts[step].flags.to_host(std::span(flags_).subspan(place, count), 1));
-      flag_buffers_.push_back(std::move(parts[step].flags));
+      buffers_.push_back(std::move(parts[step].flags));
       place += count;
     }
   } catch (const Error&) {
@@ -76,7 +79,7 @@ void Launch::settle() {
         failure_ = std::current_exception();
       }
     }
-    flag_buffers_.clear();
+    buffers_.clear();
     program_ = nullptr;
     settled_ = true;
   });

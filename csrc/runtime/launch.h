@@ -15,6 +15,8 @@ class Launch {
   struct Part {
     pjrt::Event done;
     pjrt::Buffer flags;
+    // The handles of the buffers that it overwrites. Destroying one would wait for it to start.
+    std::vector<pjrt::Buffer> donated;
   };
 
   // There is a part for each step of the program, unless one of those could not be launched.
@@ -53,7 +55,8 @@ class Launch {
   std::vector<pjrt::Event> events_;
   std::vector<Check> checks_;
   std::vector<std::byte> flags_;
-  std::vector<pjrt::Buffer> flag_buffers_;
+  // What must live until it has run.
+  std::vector<pjrt::Buffer> buffers_;
   std::exception_ptr failure_;
   std::once_flag settling_;
   std::atomic<bool> settled_{false}, reported_{false};

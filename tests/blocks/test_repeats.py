@@ -105,6 +105,19 @@ def test_a_loop_over_rows_and_its_gradient(dtype):
     assert grown["blocks_compiled"] <= 16
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int64])
+def test_a_single_scalar_reaches_its_block(dtype):
+    def turns(device, x):
+        y = x + 7
+        for _ in range(200):
+            y = torch.maximum(y - x, x)
+        return y
+
+    with counting() as grown:
+        compare(turns, torch.arange(-2, 3).to(dtype), **EXACT)
+    assert grown["launches"] > grown["executions"]
+
+
 def test_an_optimiser_compiles_each_shape_once():
     def step(device, *gradients):
         weights = [torch.ones(each.shape).to(device).requires_grad_() for each in gradients]
@@ -193,6 +206,37 @@ def test_an_earned_program_is_taken_at_a_fixed_count():
 
     # The size 6, then seven times before it is earned, and 32 while it compiles.
     assert padded_runs() == padded_runs() == (40, 3)
+
+
+def test_blocks_that_run_often_earn_a_whole_program():
+    def launches():
+        with counting() as grown:
+            y = x
+            for _ in range(120):
+                y = torch.maximum(y + 1, x)
+            assert y[0].item() == 120
+        return grown["launches"]
+
+    x = torch.zeros(1 << 16).to("tpu")
+    counts = [launches() for _ in range(1300)]
+    taken = counts.index(1)
+    assert taken >= 128 and min(counts[:taken]) > 1 == max(counts[taken:])
+    forget_programs()
+    assert [launches() for _ in counts] == counts
+
+
+def test_what_is_cheap_to_make_from_a_saved_value_is_not_stored():
+    def peak(activation):
+        x = torch.randn(1 << 18).to("tpu").requires_grad_()
+        torch.tpu.reset_peak_memory_stats()
+        y = x
+        for _ in range(40):
+            y = activation(y.sin(), y)
+        y.sum().backward()
+        return torch.tpu.max_memory_allocated()
+
+    plain = peak(lambda a, b: a.cos() * b * a)
+    assert peak(lambda a, b: a.cos() * (b / 2) * (a + 1)) < 1.1 * plain
 
 
 def test_the_next_bucket_of_a_growing_size_is_compiled_before_it_is_needed():

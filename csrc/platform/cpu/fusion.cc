@@ -1,6 +1,7 @@
 #include "platform/cpu/fusion.h"
 
 #include <unordered_map>
+#include <unordered_set>
 
 #include "ir/build/math.h"
 
@@ -32,6 +33,13 @@ Graph limit_fusion(const Graph& graph) {
     bool costly = false;
   };
 
+  // A large result is stored in any case, so its readers need not compute it again.
+  constexpr int64_t kLargeResult = 1 << 15;
+  std::unordered_set<const Node*> stored;
+  for (const Value& result : graph.results) {
+    if (is_elementwise(result->op) && result.numel() >= kLargeResult) stored.insert(result.node());
+  }
+
   const auto uses = count_uses(graph);
   std::unordered_map<const Node*, Expression> expressions;
   return rewrite(graph, [&](const Node& node, const Values& operands) {
@@ -50,7 +58,8 @@ Graph limit_fusion(const Graph& graph) {
       }
     }
     costly = costly || is_costly(node.op);
-    const bool recomputed = (costly || sources.size() == kMostSources) && uses.at(&node) > 1;
+    const bool recomputed =
+        (costly || sources.size() == kMostSources || stored.contains(&node)) && uses.at(&node) > 1;
     if (!recomputed && (chain < kLongestChain || node.op == Op::Broadcast)) return Value();
     sources = {&node};
     chain = 0;

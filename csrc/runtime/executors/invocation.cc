@@ -88,7 +88,7 @@ void Invocation::launch_step(size_t index, const std::vector<bool>& donatable) {
     if (block.donations[arguments.size()] >= 0) {
       const bool donates = may_donate && (!is_input || donatable[source]);
       if (!donates) kept.push_back(std::ssize(arguments));
-      if (donates && is_input) overwritten.push_back(source);
+      if (donates) overwritten.push_back(source);
     }
     arguments.push_back(is_input ? inputs_[source]->buffer().get()
                                  : made_[source - input_count].get());
@@ -103,9 +103,15 @@ void Invocation::launch_step(size_t index, const std::vector<bool>& donatable) {
   const int launch_id = block.has_collectives ? selection_.launch_id + static_cast<int>(index) : 0;
   auto [results, done] = runtime_.runner.execute(block, device_, arguments, kept, launch_id);
 
-  for (const int64_t input : overwritten) {
-    inputs_[input] = nullptr;
-    data_of(request_.inputs[input]).set_allocation(nullptr);
+  Launch::Part& part = parts_.emplace_back(Launch::Part{std::move(done)});
+  part.donated.reserve(overwritten.size());
+  for (const int64_t source : overwritten) {
+    if (source >= input_count) {
+      part.donated.push_back(std::move(made_[source - input_count]));
+      continue;
+    }
+    data_of(request_.inputs[source]).set_allocation(nullptr);
+    part.donated.push_back(Allocation::unwrap(std::move(inputs_[source])));
     has_overwritten_inputs_ = true;
   }
   // The plugin frees a buffer once the launches that use it have run.
@@ -116,8 +122,7 @@ void Invocation::launch_step(size_t index, const std::vector<bool>& donatable) {
   for (size_t i = 0; i < step.results.size(); ++i) {
     if (step.results[i] >= 0) made_[step.results[i] - input_count] = std::move(results[i]);
   }
-  parts_.push_back(
-      {std::move(done), step.checks.empty() ? pjrt::Buffer() : std::move(results.back())});
+  if (!step.checks.empty()) part.flags = std::move(results.back());
 }
 
 std::vector<Value> Invocation::launch(const std::vector<bool>& donatable) {
