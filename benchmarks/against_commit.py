@@ -39,7 +39,9 @@ def compare(name: str, package: pathlib.Path, seconds: float) -> str:
             ratios.append((b + c) / (a + d))
             spent += a + b + c + d
     low, median, high = statistics.quantiles(ratios)
-    return f"| {name} | {firsts[0]:.2f} | {firsts[1]:.2f} | {median:.2f} ({low:.2f} to {high:.2f}) |"
+    return (
+        f"| {name} | {firsts[0]:.2f} | {firsts[1]:.2f} | {median:.2f} ({low:.2f} to {high:.2f}) |"
+    )
 
 
 def main() -> None:

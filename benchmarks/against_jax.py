@@ -87,11 +87,11 @@ def compile_for_cpu(text: str) -> planning.Figures:
 def compare(make: Callable[[], Case], compile_text: Callable[[str], planning.Figures]) -> None:
     their_text, step, arguments, prepare = make()
     job = planning.Job(step, arguments, prepare, ranks=lambda _: 1, progress=False)
-    with planning.rehearsing(TARGET, job):
-        runs = planning.rehearse(job).runs
-        texts = [_C.rehearsed_stablehlo(program) for program, _ in runs]
+    with planning.dry_run(TARGET, job):
+        runs = planning.note_step(job).runs
+        texts = [_C.noted_stablehlo(program) for program, _ in runs]
         # What a program does not take as an argument is still on the device.
-        idle = [resident - _C.describe_rehearsed(i)[0]["arguments"] for i, resident in runs]
+        idle = [resident - _C.describe_noted(i)[0]["arguments"] for i, resident in runs]
     theirs, *programs = map(compile_text, [their_text, *texts])
     cells = [
         (sum(each["all_flops"] for each in programs) / 1e9, theirs["all_flops"] / 1e9),

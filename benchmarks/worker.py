@@ -39,6 +39,9 @@ def main(name: str, system_name: str, result_file: str) -> None:
         result = workload.step()
         system.end_step()
         result = result.cpu()
+        if system.device == "tpu":
+            # A loss is ready before the optimiser has finished.
+            torch.tpu.synchronize()
         seconds = time.perf_counter() - start
         if number == 0:
             numpy.save(result_file, (result.float() if result.is_floating_point() else result))

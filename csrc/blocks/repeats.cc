@@ -17,8 +17,6 @@ constexpr int kMostRounds = 64;
 // In the units of Costs::size: a launch, over all the times that a program will run; and the least
 // that a round must save.
 constexpr double kLaunchCost = 6, kLeastGain = 24;
-// A bundle of turns has at most this work and this size.
-constexpr double kWorkOfABundle = 4 * kWorkOfALaunch, kSizeOfABundle = 128;
 // XLA may keep all the values of independent pieces alive at once. So apart from compiling, it is
 // worth an item to keep this many bytes out of a program.
 constexpr double kBytesPerGain = 4 << 20;
@@ -232,8 +230,7 @@ class Search {
     std::vector<Range> ranges;
     for (size_t i = 0, count = 0; i < line.size(); i += count) {
       const auto [first, part] = line[i];
-      const double most = std::min(kWorkOfABundle / costs_.work(first, first + part->length),
-                                   kSizeOfABundle / costs_.size(first, first + part->length));
+      const double most = kWorkOfALaunch / costs_.work(first, first + part->length);
       count = std::bit_floor(static_cast<size_t>(std::max(most, 1.0)));
       const auto is_other = [&](const auto& entry) { return entry.second != line[i].second; };
       while (i + count > line.size() ||

@@ -13,7 +13,7 @@ NAMES = ("tpu_dist", "tpu")
 def create_backend(options: Any, _: object = None) -> Any:
     place = options.group_rank, options.group_size
     hosts: Any
-    if _C.rehearsing():
+    if _C.in_dry_run():
         hosts = FakeProcessGroup._create_internal(*place)
     else:
         # Its own, since a checkpoint may be saved through the group's Gloo from another thread.

@@ -54,17 +54,25 @@ def checkpointed(model, x):
     ids=["alternating", "checkpointed"],
 )
 def test_more_layers_reuse_the_blocks_of_fewer(attends, forward):
+    def gradients(device, model, x):
+        return torch.autograd.grad(forward(model, x).square().mean(), [*model.parameters()])
+
     def cost(depth):
         with counting() as grown:
-            compare(lambda *given: train(*given, forward), stack(depth, 8, attends), x)
+            compare(gradients, stack(depth, 8, attends), x)
         return grown
 
     x = torch.randn(2, 5, 8)
     shallow, deep = cost(18), cost(54)
     assert shallow["executions"] == deep["executions"]
     assert deep["launches"] > shallow["launches"] > shallow["executions"]
-    # What joins the norms of all gradients is new.
-    assert deep["blocks_compiled"] <= 6 < shallow["blocks_compiled"]
+    assert deep["blocks_compiled"] == 0 < shallow["blocks_compiled"]
+
+
+def test_a_deep_model_trains_in_blocks():
+    with counting() as grown:
+        compare(train, stack(40), torch.randn(2, 5, 8))
+    assert grown["executions"] == 4 and grown["launches"] > 2 * grown["blocks_compiled"]
 
 
 def test_a_compiled_model_is_split_too(fresh_dynamo):

@@ -337,7 +337,9 @@ def test_an_op_that_cannot_be_compiled_is_named_with_its_line():
     def function(x):
         return torch.linalg.eig(x + 1)[0]
 
-    pattern = r"(?s)aten::linalg_eig.*test_compile\.py.*return torch\.linalg\.eig\(x \+ 1\)"
+    pattern = (
+        r"(?s)aten::linalg_eig.*test_compiled_functions\.py.*return torch\.linalg\.eig\(x \+ 1\)"
+    )
     with pytest.raises(NotImplementedError, match=pattern):
         whole(function)(*on_device((3, 3)))
 

@@ -67,7 +67,7 @@ def test_the_plugins_own_profile_is_saved_for_xprof(tmp_path):
     assert saved.read_text() == "create start stop"
 
     child = run_python(PROFILED, TORCH_TPU_PLATFORM="cpu", TORCH_TPU_PROFILE_DIR=tmp_path)
-    assert "the cpu plugin has no profiler" in child.stderr
+    assert "xla_cpu_pjrt.so has no profiler" in child.stderr
 
 
 def test_dumps_name_the_ops_before_and_after_optimisation(tmp_path, monkeypatch, verified):

@@ -117,12 +117,16 @@ def test_the_fallback_can_be_forbidden():
 
 def test_the_fallback_is_counted_and_warns_once(monkeypatch):
     monkeypatch.setenv("TORCH_TPU_FALLBACK", " Warn ")
+    # It warns once in a process, so no other test may use this op.
+    library = torch.library.Library("warned_once", "DEF")
+    library.define("twice(Tensor x) -> Tensor")
+    library.impl("twice", lambda x: 2 * x, "CPU")
     with counting() as grown, warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for _ in range(2):
-            compare(lambda device, x: torch.linalg.eig(x)[0], torch.randn(3, 3))
+            compare(lambda device, x: torch.ops.warned_once.twice(x), torch.randn(3, 3))
     assert grown["cpu_fallbacks"] == 2
-    assert ["aten::linalg_eig" in str(warning.message) for warning in caught] == [True]
+    assert ["warned_once::twice" in str(warning.message) for warning in caught] == [True]
 
 
 @pytest.mark.filterwarnings("ignore:.*runs on the CPU")

@@ -22,7 +22,7 @@ GIB = 2**30
 def compiler(monkeypatch):
     """Without libtpu the tracing and the sums are still tested, with nothing compiled."""
     if not HAS_LIBTPU:
-        monkeypatch.setattr(_C, "compile_rehearsed", lambda program, target: {})
+        monkeypatch.setattr(_C, "compile_noted", lambda program, target: {})
 
 
 def meta(*shape, dtype=torch.bfloat16):

@@ -69,4 +69,6 @@ def test_clang_can_read_the_commands_for_clangd(tmp_path):
     run_python(ROOT / "tools" / "setup_clangd.py", "--out", tmp_path / "compile_commands.json")
     entries = json.loads((tmp_path / "compile_commands.json").read_text())
     assert {entry["file"] for entry in entries} >= set(map(str, ROOT.glob("csrc/**/*.cc")))
-    subprocess.run(["clang-tidy", "-p", tmp_path, ROOT / "csrc/device/window.cc"], check=True)
+    subprocess.run(
+        ["clang-tidy", "-p", tmp_path, ROOT / "csrc/torch/tensor/view_decoder.cc"], check=True
+    )

@@ -75,14 +75,14 @@ Figures compile_text(const std::string& stablehlo, const std::string& slice) {
 }  // namespace
 
 void bind_planner(py::module_& module) {
-  module.def("begin_rehearsal", unlocked(+[](int64_t ranks) { dry_run().begin(ranks); }));
-  module.def("end_rehearsal", unlocked(+[] { dry_run().end(); }));
-  module.def("rehearsing", [] { return dry_run().number() != 0; });
+  module.def("begin_dry_run", unlocked(+[](int64_t ranks) { dry_run().begin(ranks); }));
+  module.def("end_dry_run", unlocked(+[] { dry_run().end(); }));
+  module.def("in_dry_run", [] { return dry_run().number() != 0; });
   module.def("make_unknown", unlocked(make_unknown));
-  module.def("take_rehearsal_log", unlocked(take_log));
-  module.def("describe_rehearsed", unlocked(describe));
-  module.def("compile_rehearsed", unlocked(compile));
-  module.def("rehearsed_stablehlo", unlocked(text_of));
+  module.def("take_dry_run_log", unlocked(take_log));
+  module.def("describe_noted", unlocked(describe));
+  module.def("compile_noted", unlocked(compile));
+  module.def("noted_stablehlo", unlocked(text_of));
   module.def("compile_stablehlo", unlocked(compile_text));
   module.def("slices", platform::TpuCompiler::slices);
 }

@@ -1,4 +1,4 @@
-"""Rehearses a step, compiles its programs, and adds up what they need."""
+"""Makes a dry run of a step, compiles its programs, and adds up what they need."""
 
 import collections
 import concurrent.futures
@@ -46,7 +46,7 @@ class Job:
 
 
 @dataclasses.dataclass(frozen=True)
-class Rehearsed:
+class NotedStep:
     weights: int
     optimizer_state: int
     kept: int
@@ -57,15 +57,15 @@ class Rehearsed:
 
 
 @contextlib.contextmanager
-def rehearsing(target: Target, job: Job) -> Iterator[None]:
+def dry_run(target: Target, job: Job) -> Iterator[None]:
     global current_target
     ranks = job.ranks(target)
     if ranks > 1 and dist.is_initialized():
         raise RuntimeError("plan makes a process group of its own, but there already is one")
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.random.fork_rng(range(_C.device_count()), device_type="tpu"))
-        _C.begin_rehearsal(ranks)
-        stack.callback(_C.end_rehearsal)
+        _C.begin_dry_run(ranks)
+        stack.callback(_C.end_dry_run)
         if job.prepare and not dist.is_initialized():
             # Each process group wraps the hook in one that names the rank.
             stack.callback(setattr, sys, "excepthook", sys.excepthook)
@@ -81,7 +81,7 @@ def rehearsing(target: Target, job: Job) -> Iterator[None]:
             current_target = None
 
 
-def rehearse(job: Job) -> Rehearsed:
+def note_step(job: Job) -> NotedStep:
     """Of the second step, since the first makes optimiser states and caches."""
     gc.collect()
     before = memory_allocated()
@@ -93,16 +93,16 @@ def rehearse(job: Job) -> Rehearsed:
     step(*arguments)
     gc.collect()
     kept = memory_allocated() - before
-    _C.take_rehearsal_log()
+    _C.take_dry_run_log()
     result = step(*arguments)
     _C.cut()
     del result
-    runs, fallbacks, guesses = _C.take_rehearsal_log()
+    runs, fallbacks, guesses = _C.take_dry_run_log()
 
     things = list(stand_ins.reachable((step, arguments)))
     modules = [x for x in things if isinstance(x, torch.nn.Module)]
     states = [list(x.state.values()) for x in things if isinstance(x, torch.optim.Optimizer)]
-    return Rehearsed(
+    return NotedStep(
         weights=stand_ins.bytes_on_device(x for m in modules for x in m.parameters(recurse=False)),
         optimizer_state=stand_ins.bytes_on_device(stand_ins.reachable(states)),
         kept=kept,
@@ -119,7 +119,7 @@ def held(figures: Figures) -> float:
 
 def _compile(program: int, target: Target, traced: Figures) -> Figures:
     try:
-        return traced | _C.compile_rehearsed(program, target.name)
+        return traced | _C.compile_noted(program, target.name)
     except torch.OutOfMemoryError as error:
         if "CompileTimeHbmOom" not in str(error):
             raise
@@ -146,7 +146,7 @@ def compile_all(job: Job, target: Target, traced: dict[int, Figures]) -> dict[in
 
 
 def _memory_at_peak(
-    step: Rehearsed, traced: dict[int, Figures], compiled: dict[int, Figures]
+    step: NotedStep, traced: dict[int, Figures], compiled: dict[int, Figures]
 ) -> Memory:
     def use(run: tuple[int, int]) -> tuple[float, float]:
         plain, real = traced[run[0]], compiled[run[0]]
@@ -161,10 +161,10 @@ def _memory_at_peak(
 
 def plan_on(job: Job, target: Target) -> Plan:
     job.say(f"tracing for {target.name}")
-    with rehearsing(target, job):
-        step = rehearse(job)
+    with dry_run(target, job):
+        step = note_step(job)
         counts = collections.Counter(program for program, _ in step.runs)
-        described = {program: _C.describe_rehearsed(program) for program in counts}
+        described = {program: _C.describe_noted(program) for program in counts}
         figures = traced = {program: each[0] for program, each in described.items()}
         is_compiled = _memory_at_peak(step, traced, traced).peak <= target.device.memory
         if is_compiled:
