@@ -66,7 +66,8 @@ def test_more_layers_reuse_the_blocks_of_fewer(attends, forward):
     shallow, deep = cost(18), cost(54)
     assert shallow["executions"] == deep["executions"]
     assert deep["launches"] > shallow["launches"] > shallow["executions"]
-    assert deep["blocks_compiled"] == 0 < shallow["blocks_compiled"]
+    # Where kinds alternate, a deeper model may be better cut at other places.
+    assert deep["blocks_compiled"] <= (0 if forward is checkpointed else shallow["blocks_compiled"])
 
 
 def test_a_deep_model_trains_in_blocks():

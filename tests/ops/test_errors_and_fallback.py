@@ -1,11 +1,9 @@
 """Mistakes raise at the call, with the type that PyTorch uses; missing ops are visible."""
 
-import warnings
-
 import pytest
 import torch
 import torch.nn.functional as F
-from support import compare, counting
+from support import counting, run_python
 
 MISTAKES = {
     "broadcast": lambda x: x + x.t(),
@@ -115,18 +113,18 @@ def test_the_fallback_can_be_forbidden():
         torch.linalg.eig(torch.ones(2, 2, device="tpu"))
 
 
-def test_the_fallback_is_counted_and_warns_once(monkeypatch):
-    monkeypatch.setenv("TORCH_TPU_FALLBACK", " Warn ")
-    # It warns once in a process, so no other test may use this op.
-    library = torch.library.Library("warned_once", "DEF")
-    library.define("twice(Tensor x) -> Tensor")
-    library.impl("twice", lambda x: 2 * x, "CPU")
-    with counting() as grown, warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        for _ in range(2):
-            compare(lambda device, x: torch.ops.warned_once.twice(x), torch.randn(3, 3))
-    assert grown["cpu_fallbacks"] == 2
-    assert ["warned_once::twice" in str(warning.message) for warning in caught] == [True]
+def test_the_fallback_is_counted_and_warns_once():
+    script = """
+import torch, warnings
+x = torch.randn(3, 3)
+with warnings.catch_warnings(record=True) as caught:
+    warnings.simplefilter("always")
+    for _ in range(2):
+        torch.testing.assert_close(torch.linalg.eig(x.to("tpu"))[0].cpu(), torch.linalg.eig(x)[0])
+assert torch.tpu.metrics()["cpu_fallbacks"] == 2
+assert ["aten::linalg_eig" in str(warning.message) for warning in caught] == [True]
+"""
+    run_python(script, TORCH_TPU_FALLBACK=" Warn ")
 
 
 @pytest.mark.filterwarnings("ignore:.*runs on the CPU")
