@@ -32,7 +32,8 @@ def compare(name: str, package: pathlib.Path, seconds: float) -> str:
             stack.enter_context(workers[-1].process)
             first, *_ = [workers[-1].ask("step") for _ in range(WARM_UP_STEPS)]
             firsts.append(first["seconds"])
-        ratios, spent = [], 0.0
+        ratios: list[float] = []
+        spent = 0.0
         while len(ratios) < 5 or spent < seconds:
             # Each goes first as often as second, and follows itself as often as the other.
             a, b, c, d = (workers[turn].ask("step")["seconds"] for turn in (0, 1, 1, 0))

@@ -28,6 +28,7 @@ class Printer {
  public:
   std::string print(const Graph& graph, const std::string& indent) {
     std::vector<std::string> parameters;
+    parameters.reserve(graph.parameters.size());
     for (const Value& parameter : graph.parameters)
       parameters.push_back(str(name(parameter.node()), ": ", type_of(parameter)));
     std::string text = str(indent, '(', join(parameters), ") {\n");

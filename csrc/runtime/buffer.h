@@ -22,8 +22,9 @@ class Allocation {
   const ir::Dims& shape() const { return shape_; }
   int64_t bytes() const { return bytes_; }
   // Ends a donated allocation. Gives its handle, unless someone else still has the allocation.
-  static pjrt::Buffer unwrap(std::shared_ptr<const Allocation> donated) {
-    return donated.use_count() == 1 ? std::move(donated->buffer_) : pjrt::Buffer();
+  static pjrt::Buffer unwrap(std::shared_ptr<const Allocation>&& donated) {
+    const auto last = std::move(donated);
+    return last.use_count() == 1 ? std::move(last->buffer_) : pjrt::Buffer();
   }
 
  private:

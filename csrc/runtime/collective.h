@@ -16,7 +16,7 @@ bool has_interconnect(const collectives::Group& group);
 bool fusing();
 
 // `x` should be the only reference in hand, so that the cut can donate.
-ir::Value run_alone(int device, collectives::Group& group, const ir::Collective& collective,
+ir::Value run_alone(int index, collectives::Group& group, const ir::Collective& collective,
                     ir::Value x);
 ir::Value record_collective(int device, const collectives::Group& group, ir::Collective collective,
                             const ir::Value& x);

@@ -7,7 +7,7 @@ namespace tpu::runtime {
 
 // Launches all that `recorder` has pending on `device`, and does not wait for it to finish. If that
 // fails, what can still be computed is, the other slots are set aside, and this throws.
-void cut(int device, Recorder recorder = current_recorder());
+void cut(int index, Recorder recorder = current_recorder());
 // Cuts, waits, and throws any error that has not been thrown yet.
 void synchronize(int device);
 // Whether `device` has nothing left to do. Cuts, so that asking again ends up true.

@@ -32,7 +32,7 @@ Value Function::placeholder(ir::DType dtype, const ir::Dims& shape) {
 }
 
 Function::Function(int device, std::vector<Value> placeholders,
-                   const std::vector<bool>& overwritten, std::vector<Value> results,
+                   const std::vector<bool>& overwritten, const std::vector<Value>& results,
                    Capture& capture, pjrt::Options flags)
     : device_(device), flags_(std::move(flags)) {
   std::vector<Value> outputs = results;

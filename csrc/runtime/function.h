@@ -17,7 +17,7 @@ class Function {
 
   // The buffer of an argument that is `overwritten` may be reused. `flags` are for the compiler.
   Function(int device, std::vector<ir::Value> placeholders, const std::vector<bool>& overwritten,
-           std::vector<ir::Value> results, Capture& capture, pjrt::Options flags);
+           const std::vector<ir::Value>& results, Capture& capture, pjrt::Options flags);
 
   // Launches one program. The arguments must hold buffers of their placeholders' types.
   void call(const std::vector<Slot*>& arguments, const std::vector<Slot*>& results) const;

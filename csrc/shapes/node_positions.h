@@ -32,7 +32,9 @@ class NodePositions {
   }
 
   void grow() {
-    for (const Cell& cell : std::exchange(cells_, std::vector<Cell>(4 * cells_.size()))) {
+    // A trace that outgrows the first table is seldom small.
+    const size_t size = std::max<size_t>(4 * cells_.size(), 512);
+    for (const Cell& cell : std::exchange(cells_, std::vector<Cell>(size))) {
       if (cell.node != nullptr) cells_[cell_of(cell.node)] = cell;
     }
   }

@@ -10,6 +10,21 @@ namespace {
 
 bool is_shared(const Node* node) { return node->references.load(std::memory_order_relaxed) > 1; }
 
+// Each step of a hash waits for the one before, so a word holds as much as it can.
+inline Hash with_edges(Hash hash, const Node& node, std::span<const int32_t> operands) {
+  const auto field = [](auto value, int shift) { return static_cast<uint64_t>(value) << shift; };
+  hash.add(field(node.op, 0) | field(node.dtype, 8) | field(node.shape.size(), 16) |
+           field(operands.size(), 32));
+  for (size_t i = 0; i < operands.size(); i += 2)
+    hash.add(field(operands[i], 0) | field(i + 1 < operands.size() ? operands[i + 1] : 0, 32));
+  return hash;
+}
+
+bool has_structural_attributes(const Node& node) {
+  return !std::holds_alternative<std::monostate>(node.attributes) && node.op != Op::Scalar &&
+         node.op != Op::Data && !has_offsets(node.op);
+}
+
 }  // namespace
 
 Trace::Trace(std::vector<Value> values) {
@@ -84,7 +99,8 @@ int32_t Trace::append(const Node* node, std::span<const int32_t> operands) {
   if (node->op == Op::Check) checks_.push_back(position);
   if (node->op == Op::Collective) collectives_.push_back(position);
 
-  hash_structure(position, structure_);
+  structure_ = with_edges(structure_, *node, operands);
+  if (has_structural_attributes(*node)) hash_attributes(position, structure_);
   for (const int64_t size : node->shape) numbers_.push_back(size);
   if (has_offsets(node->op)) {
     for (const int64_t offset : node->as<attr::Offsets>().start) numbers_.push_back(offset);
@@ -119,14 +135,12 @@ int32_t Trace::output_index(const Node* node) const {
 
 void Trace::hash_structure(int32_t position, Hash& hash) const {
   const Node& node = (*this)[position];
-  const auto field = [](auto value, int shift) { return static_cast<uint64_t>(value) << shift; };
-  hash.add(field(node.op, 0) | field(node.dtype, 8) | field(node.shape.size(), 16) |
-           field(node.operands.size(), 32));
-  for (const int32_t operand : operands(position)) hash.add(operand);
-  if (std::holds_alternative<std::monostate>(node.attributes) || node.op == Op::Scalar ||
-      node.op == Op::Data || has_offsets(node.op)) {
-    return;
-  }
+  hash = with_edges(hash, node, operands(position));
+  if (has_structural_attributes(node)) hash_attributes(position, hash);
+}
+
+void Trace::hash_attributes(int32_t position, Hash& hash) const {
+  const Node& node = (*this)[position];
   if (!has_regions(node.op)) return add_attributes(hash, node.attributes);
   for (const int64_t index : {0, 1})
     hash.add_all(region(position, index).parameters).add_all(region(position, index).results);
@@ -140,20 +154,21 @@ void Trace::hash_structure(int32_t position, Hash& hash) const {
 // counts of users before those of their operands. So a reference that moves is seen either before
 // it has moved or after, and is never missed.
 std::vector<bool> Trace::find_donatable(std::span<const Node* const> holders) const {
-  std::vector<int32_t> given_up(entries_.size());
+  std::vector<int32_t> given_up(outputs_.size());
   for (const Node* holder : holders) {
-    if (output_index(holder) >= 0) ++given_up[positions_.find(holder)];
+    if (const int32_t output = output_index(holder); output >= 0) ++given_up[output];
   }
-  std::vector<bool> survives(entries_.size());
+  std::vector<uint8_t> survives(entries_.size());
   for (int32_t i = size() - 1; i >= 0; --i) {
-    const int32_t references = entries_[i].node->references.load(std::memory_order_acquire);
-    if (references > entries_[i].uses + given_up[i]) survives[i] = true;
-    if (!survives[i]) continue;
-    for (const int32_t operand : operands(i)) survives[operand] = true;
+    const Entry& entry = entries_[i];
+    const int32_t known = entry.uses + (entry.output_index >= 0 ? given_up[entry.output_index] : 0);
+    if (entry.node->references.load(std::memory_order_acquire) > known) survives[i] = 1;
+    if (survives[i] == 0) continue;
+    for (const int32_t operand : operands(i)) survives[operand] = 1;
   }
   std::vector<bool> donatable;
   donatable.reserve(inputs_.size());
-  for (const int32_t input : inputs_) donatable.push_back(!survives[input]);
+  for (const int32_t input : inputs_) donatable.push_back(survives[input] == 0);
   return donatable;
 }
 

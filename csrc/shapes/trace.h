@@ -74,6 +74,7 @@ class Trace {
 
   int32_t visit(const ir::Node* root);
   int32_t append(const ir::Node* node, std::span<const int32_t> operands);
+  void hash_attributes(int32_t position, Hash& hash) const;
 
   std::vector<Entry> entries_;
   // Of the outputs and of the nodes that have several references. Others are met only once.

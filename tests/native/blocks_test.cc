@@ -89,8 +89,8 @@ TEST(offsets_that_advance_become_words) {
 
 TEST(an_optimiser_is_taken_parameter_by_parameter) {
   Model model;
-  std::vector<Value> weights;
-  for (int i = 0; i < 500; ++i) weights.push_back(model.input({1000, 100 + i % 3}));
+  std::vector<Value> weights(500);
+  for (int i = 0; i < 500; ++i) weights[i] = model.input({1000, 100 + i % 3});
   for (int op = 0; op < 10; ++op) {
     for (Value& weight : weights) weight = weight * (op + 2);
   }

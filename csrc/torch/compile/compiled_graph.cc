@@ -160,8 +160,7 @@ struct CompiledGraph::Specialisation {
       written.push_back(i);
       results.push_back(value);
     }
-    function.emplace(device, std::move(placeholders), overwritten, std::move(results), capture,
-                     flags);
+    function.emplace(device, std::move(placeholders), overwritten, results, capture, flags);
   }
 
   Operands call(std::vector<c10::Storage> storages) const {
