@@ -87,6 +87,8 @@ def is_well_defined(program):
             assert all(x.numel() < 5000 and (x.double().abs() < LARGEST).all() for x in plain)
     except (AssertionError, RuntimeError, IndexError, NameError, TypeError, AttributeError):
         return False
+    except ZeroDivisionError:  # A loop over the rows of an empty tensor.
+        return False
     return True
 
 
