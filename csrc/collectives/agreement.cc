@@ -137,9 +137,8 @@ programs::Selection Agreement::select(const shapes::Trace& trace, std::vector<bo
   };
   const Hash key =
       shared.add(padding.hash()).add_all(donatable).add_all(devices).add(may_split ? order : 0);
-  const blocks::Signature signature{
-      std::ssize(shapes::pack_scalars(trace)) + std::ssize(padding.capacities),
-      std::ssize(trace.checks())};
+  const blocks::Signature signature{shapes::count_words(trace) + std::ssize(padding.capacities),
+                                    std::ssize(trace.checks())};
   selection.program = cache.find_or_compile(
       {key, graph, signature, donatable, flags, world->ranks(), devices, may_split},
       str("a program with ", trace.collectives().size(),

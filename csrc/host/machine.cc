@@ -48,19 +48,6 @@ Hash own_fingerprint() {
   return library_fingerprint(library.dli_fname);
 }
 
-HostMemory host_memory() {
-  HostMemory memory{};
-  std::ifstream info("/proc/meminfo");
-  std::string rest;
-  int64_t kilobytes = 0;
-  for (std::string field; info >> field >> kilobytes; std::getline(info, rest)) {
-    if (field == "MemAvailable:") memory.available = kilobytes * 1024;
-    if (field == "SwapFree:") memory.free_swap = kilobytes * 1024;
-    if (field == "MemTotal:") memory.total = kilobytes * 1024;
-  }
-  return memory;
-}
-
 void release_free_heap() {
 #ifdef __GLIBC__
   malloc_trim(0);

@@ -17,13 +17,6 @@ int core_count();
 Hash library_fingerprint(const std::filesystem::path& path);
 Hash own_fingerprint();
 
-struct HostMemory {
-  int64_t available;
-  int64_t total;
-  int64_t free_swap;
-};
-HostMemory host_memory();
-
 // Gives the system the pages of freed memory, which malloc would keep.
 void release_free_heap();
 

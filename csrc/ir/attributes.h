@@ -1,6 +1,7 @@
 // What a node holds besides its operands. Each struct is named after the op that has it.
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <string>
 #include <tuple>
@@ -101,6 +102,11 @@ struct Data {
 struct Literal {
   uint64_t bits;
   TPU_FIELDS(bits)
+};
+
+// Of a 32-bit Scalar whose number is asked for only when its program is about to be launched.
+struct Late {
+  std::shared_ptr<const std::function<uint32_t()>> number;
 };
 
 // Of a Slice or an Update. Like sizes, these may change without changing a program's structure.
@@ -218,6 +224,8 @@ struct Attention {
 
 struct Check {
   Violation violation;
+  // The user's own words for it; optional.
+  std::shared_ptr<const std::string> message;
   TPU_FIELDS(violation)
 };
 
@@ -233,11 +241,11 @@ struct Kernel {
 }  // namespace attr
 
 using Attributes =
-    std::variant<std::monostate, attr::Data, attr::Literal, attr::Offsets, attr::Transpose,
-                 attr::Broadcast, attr::Concat, attr::Reverse, attr::Reduce, attr::Scan, attr::Sort,
-                 attr::Matmul, attr::Gather, attr::Scatter, attr::Convolve, attr::Pool, attr::Fft,
-                 attr::Loop, attr::Branch, attr::Call, attr::Result, attr::Attention, attr::Check,
-                 attr::Kernel, Collective>;
+    std::variant<std::monostate, attr::Data, attr::Literal, attr::Late, attr::Offsets,
+                 attr::Transpose, attr::Broadcast, attr::Concat, attr::Reverse, attr::Reduce,
+                 attr::Scan, attr::Sort, attr::Matmul, attr::Gather, attr::Scatter, attr::Convolve,
+                 attr::Pool, attr::Fft, attr::Loop, attr::Branch, attr::Call, attr::Result,
+                 attr::Attention, attr::Check, attr::Kernel, Collective>;
 
 void add_attributes(Hash& hash, const Attributes& attributes);
 // Such as "combiner=Add, axes=[0, 1]".

@@ -103,7 +103,7 @@ Value built_like(const Node& node) {
     case Op::Collective:
       return exchange(node.as<Collective>(), in(0));
     case Op::Check:
-      return check(in(0), in(1), node.as<attr::Check>().violation);
+      return reshape(unary(Op::Not, in(0)), {});
     case Op::After:
       return after(in(0), in(1));
     case Op::Result:

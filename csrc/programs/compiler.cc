@@ -125,6 +125,9 @@ Compiler::JobPtr Compiler::lower(const BlockSource& source) {
   job->stablehlo = platform.to_stablehlo(source.graph, job->block.donations,
                                          platform::observe_passes(diagnostics_, *job->dump));
   job->lines = std::ranges::count(job->stablehlo, '\n');
+  // XLA ends the process if it runs out while it compiles.
+  constexpr int64_t kBytesToBegin = 16 << 20, kBytesPerLine = 32 << 10;
+  platform.require_memory(kBytesToBegin + job->lines * kBytesPerLine, [] {});
   job->flags = platform.compiler_flags(source.graph);
   job->flags.insert(job->flags.end(), source.flags.begin(), source.flags.end());
   job->devices = source.devices;

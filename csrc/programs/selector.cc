@@ -64,16 +64,16 @@ class Search {
 
  private:
   Recipe recipe(const Hash& key, const shapes::Padding* padding) const {
-    return {key,
-            [this, padding] {
-              return shapes::close(trace_, padding,
-                                   padding != nullptr && mode_ == PaddingMode::Poisoned);
-            },
-            {std::ssize(shapes::pack_scalars(trace_)) +
-                 (padding != nullptr ? std::ssize(padding->capacities) : 0),
-             std::ssize(trace_.checks())},
-            donatable_,
-            flags_};
+    return {
+        key,
+        [this, padding] {
+          return shapes::close(trace_, padding,
+                               padding != nullptr && mode_ == PaddingMode::Poisoned);
+        },
+        {shapes::count_words(trace_) + (padding != nullptr ? std::ssize(padding->capacities) : 0),
+         std::ssize(trace_.checks())},
+        donatable_,
+        flags_};
   }
 
   bool is_slow_to_compile() const {

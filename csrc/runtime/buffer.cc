@@ -43,10 +43,9 @@ void Data::set_known(ir::Value known) {
 }
 
 ir::Value make_data(AllocationPtr allocation, ir::DType dtype, const ir::Dims& shape,
-                    PendingChecks pending_checks, Data::Source source) {
-  return ir::make_data(
-      dtype, shape,
-      std::make_shared<Data>(std::move(allocation), std::move(pending_checks), source));
+                    Data::Source source, uint64_t launch_number) {
+  return ir::make_data(dtype, shape,
+                       std::make_shared<Data>(std::move(allocation), source, launch_number));
 }
 
 }  // namespace tpu::runtime

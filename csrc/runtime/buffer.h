@@ -41,10 +41,8 @@ class Data : public ir::Resource {
  public:
   enum class Source : uint8_t { Program, Host, StandIn };
 
-  Data(AllocationPtr allocation, PendingChecks pending_checks, Source source)
-      : pending_checks(std::move(pending_checks)),
-        source(source),
-        allocation_(std::move(allocation)) {}
+  Data(AllocationPtr allocation, Source source, uint64_t launch_number)
+      : source(source), launch_number(launch_number), allocation_(std::move(allocation)) {}
 
   AllocationPtr allocation() const;
   void set_allocation(AllocationPtr allocation);
@@ -52,8 +50,9 @@ class Data : public ir::Resource {
   ir::Value known() const;
   void set_known(ir::Value known);
 
-  const PendingChecks pending_checks;
   const Source source;
+  // Of the launch that made it, or 0.
+  const uint64_t launch_number;
 
  private:
   mutable SpinLock mutex_;
@@ -70,6 +69,6 @@ inline bool is_stand_in(const ir::Value& value) {
 }
 
 ir::Value make_data(AllocationPtr allocation, ir::DType dtype, const ir::Dims& shape,
-                    PendingChecks pending_checks = {}, Data::Source source = Data::Source::Program);
+                    Data::Source source = Data::Source::Program, uint64_t launch_number = 0);
 
 }  // namespace tpu::runtime

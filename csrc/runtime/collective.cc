@@ -42,7 +42,7 @@ Value run_on_hosts(Device& device, Group& group, const Collective& collective, c
   Runtime::get().agreement.require_same(group, collective, x);
   group.carry(collective, x.dtype(), operand, result);
   return make_data(allocate_from_host(device, result.data(), x.dtype(), type.shape()), x.dtype(),
-                   type.shape(), data_of(x.node()).pending_checks, Data::Source::Host);
+                   type.shape(), Data::Source::Host);
 }
 
 }  // namespace

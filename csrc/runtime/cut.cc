@@ -33,6 +33,13 @@ Nodes depending_on(std::vector<Value> values, const std::function<bool(const Nod
   return found;
 }
 
+bool is_collective(const Node* node) { return node->op == ir::Op::Collective; }
+
+bool is_out_of_memory(const std::exception& error) {
+  const auto* ours = dynamic_cast<const Error*>(&error);
+  return ours != nullptr && ours->kind() == ErrorKind::OutOfMemory;
+}
+
 class Cut {
  public:
   Cut(Device& device, Recorder recorder, Executor& executor)
@@ -41,14 +48,28 @@ class Cut {
   void run() {
     try {
       while (!launch(nullptr)) continue;
-    } catch (const std::exception&) {
+    } catch (const std::exception& error) {
       const host::Interruptibility never(false);
       // Without its collectives, the rest may well run at the next cut.
-      if (!spoil_collectives(std::current_exception())) salvage();
+      if (!spoil_collectives(std::current_exception())) {
+        // Memory is short for all of it together, so there is no culprit to look for.
+        is_out_of_memory(error) ? claim(nullptr).set_aside() : salvage();
+      }
       device_.pending.drop_kept();
       throw;
     }
     device_.pending.drop_kept();
+  }
+
+  void run_checks() {
+    const std::vector<Value> pending = device_.pending.values();
+    const Nodes need_others = depending_on(pending, is_collective);
+    Nodes checks;
+    for (const Value& value : pending) {
+      if (value->op == ir::Op::Check && !need_others.contains(value.node()))
+        checks.insert(value.node());
+    }
+    launch(&checks);
   }
 
  private:
@@ -78,7 +99,11 @@ class Cut {
     slots.begin_launch(
         [&](const std::vector<const Node*>& held) { donatable = trace.find_donatable(held); });
     const std::vector<Value> results = prepared->launch(donatable);
-    slots.resolve([&](const Node* node) { return results[trace.output_index(node)]; });
+    slots.resolve([&](const Node* node) {
+      const int32_t check = trace.check_index(node);
+      return check < 0 ? results[trace.output_index(node)]
+                       : Verdict::of(prepared->launched, check, 1);
+    });
     if (prepared->failure) std::rethrow_exception(prepared->failure);
     return true;
   }
@@ -97,9 +122,7 @@ class Cut {
   // The other ranks would not join in a second attempt at a collective. Gives whether there was
   // one.
   bool spoil_collectives(const std::exception_ptr& failure) {
-    const Nodes spoiled = depending_on(claim(nullptr).take_values(), [](const Node* node) {
-      return node->op == ir::Op::Collective;
-    });
+    const Nodes spoiled = depending_on(claim(nullptr).take_values(), is_collective);
     claim(&spoiled).spoil(failure);
     return !spoiled.empty();
   }
@@ -150,16 +173,24 @@ void cut(int index, Recorder recorder) {
   host::interruptibly([&] {
     device.pending.await_claims(recorder);
     device.cut_policy.reset(recorder);
+    device.flags.reset(recorder);
     // Real work may have become pending since the dry run began.
     if (executor.is_dry) Cut(device, recorder, runtime.runner).run();
     Cut(device, recorder, executor).run();
   });
+  runtime.errors.tidy();
   runtime.diagnostics.reports.deliver();
+}
+
+void cut_checks(int device) {
+  Runtime& runtime = Runtime::get();
+  Cut(runtime.device(device), kEverybody, runtime.runner).run_checks();
 }
 
 void synchronize(int device) {
   cut(device);
   Runtime::get().device(device).queue.drain();
+  Runtime::get().errors.raise_unreported(device, UINT64_MAX);
 }
 
 bool is_idle(int device) {
@@ -201,7 +232,9 @@ void end_recorder(Recorder recorder) {
     runtime.device(device).pending.hand_over(
         kNobody, [&](Recorder owner, const Node* /*node*/) { return owner == recorder; });
     runtime.device(device).cut_policy.reset(recorder);
+    runtime.device(device).flags.reset(recorder);
   }
+  if (!runtime.in_bad_fork()) runtime.errors.end_recorder(recorder);
 }
 
 }  // namespace tpu::runtime

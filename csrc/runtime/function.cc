@@ -3,6 +3,8 @@
 #include <unordered_map>
 
 #include "host/interrupt.h"
+#include "ir/build/checks.h"
+#include "ir/build/math.h"
 #include "runtime/cut.h"
 #include "runtime/runtime.h"
 #include "shapes/close.h"
@@ -25,6 +27,13 @@ class Places {
   std::unordered_map<const Node*, int64_t> places_;
 };
 
+// A kernel may write over its operand, so to keep the old contents would cost a copy of them.
+bool comes_from_kernel(const Value& value) {
+  const Node* node = value.node();
+  while (node->op == ir::Op::Reshape || node->op == ir::Op::Result) node = node->operands[0].node();
+  return node->op == ir::Op::Call;
+}
+
 }  // namespace
 
 Value Function::placeholder(ir::DType dtype, const ir::Dims& shape) {
@@ -32,13 +41,24 @@ Value Function::placeholder(ir::DType dtype, const ir::Dims& shape) {
 }
 
 Function::Function(int device, std::vector<Value> placeholders,
-                   const std::vector<bool>& overwritten, const std::vector<Value>& results,
+                   const std::vector<bool>& overwritten, std::vector<Result> results,
                    Capture& capture, pjrt::Options flags)
     : device_(device), flags_(std::move(flags)) {
-  std::vector<Value> outputs = results;
+  const Value stop = ir::integer_scalar(0, ir::DType::U32);
+  Value failed = stop != 0;
+  for (const Value& kept : capture.kept) {
+    if (kept->op == ir::Op::Check) failed = failed | kept->operands[0];
+  }
+  std::vector<Value> outputs;
+  for (auto& [value, old] : results) {
+    can_drop_.push_back(old && !comes_from_kernel(value));
+    if (can_drop_.back()) value = ir::unless(failed, value, old);
+    outputs.push_back(value);
+  }
   outputs.insert(outputs.end(), capture.kept.begin(), capture.kept.end());
   const shapes::Trace& trace = trace_.emplace(std::move(outputs));
-  for (const Value& result : results) output_of_.push_back(trace.output_index(result.node()));
+  for (const Result& result : results)
+    output_of_.push_back(trace.output_index(result.value.node()));
 
   Places arguments, words;
   for (int64_t i = 0; i < std::ssize(placeholders); ++i) arguments.add(placeholders[i].node(), i);
@@ -51,12 +71,15 @@ Function::Function(int device, std::vector<Value> placeholders,
   int64_t word = 0;
   for (const Node* scalar : nodes_at(trace, trace.scalars()))
     words.add(scalar, std::exchange(word, word + width(scalar->dtype) / 4));
+  stop_word_ = words.of(stop.node());
   for (Capture::Key& key : capture.keys) {
     keys_.push_back({words.of(key.low.node()), words.of(key.high.node()), std::move(key.next)});
   }
 }
 
-void Function::call(const std::vector<Slot*>& arguments, const std::vector<Slot*>& results) const {
+DoubtPtr Function::call(const std::vector<Slot*>& arguments, const std::vector<Slot*>& results,
+                        const DoubtPtr& doubt) const {
+  Runtime& runtime = Runtime::get();
   for (const Slot* result : results) result->require_writable();
   std::vector<uint32_t> scalars = scalars_;
   for (const Key& key : keys_) {
@@ -64,13 +87,18 @@ void Function::call(const std::vector<Slot*>& arguments, const std::vector<Slot*
     if (key.low >= 0) scalars[key.low] = static_cast<uint32_t>(bits);
     if (key.high >= 0) scalars[key.high] = static_cast<uint32_t>(bits >> 32);
   }
-  if (trace_->outputs().empty()) return;
-  host::interruptibly([&] { launch(arguments, results, scalars); });
-  Runtime::get().diagnostics.reports.deliver();
+  if (trace_->size() == 0) return doubt;
+  if (stop_word_ >= 0) scalars[stop_word_] = stops(doubt, runtime.errors.reports()) ? 1 : 0;
+  LaunchPtr launched;
+  host::interruptibly([&] { launched = launch(arguments, results, scalars); });
+  runtime.diagnostics.reports.deliver();
+  const size_t checks = trace_->checks().size();
+  return checks == 0 ? doubt
+                     : runtime.errors.watch(device_, Verdict::of(launched, 0, checks), doubt);
 }
 
-void Function::launch(const std::vector<Slot*>& arguments, const std::vector<Slot*>& results,
-                      const std::vector<uint32_t>& scalars) const {
+LaunchPtr Function::launch(const std::vector<Slot*>& arguments, const std::vector<Slot*>& results,
+                           const std::vector<uint32_t>& scalars) const {
   std::vector<Value> held;
   std::vector<const Node*> inputs;
   // The slots of the donatable inputs, and the places of those.
@@ -106,6 +134,7 @@ void Function::launch(const std::vector<Slot*>& arguments, const std::vector<Slo
   for (const int64_t output : output_of_) values.push_back(outputs[output]);
   slots.resolve(results, std::move(values));
   if (prepared->failure) std::rethrow_exception(prepared->failure);
+  return prepared->launched;
 }
 
 }  // namespace tpu::runtime

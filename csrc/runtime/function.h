@@ -15,12 +15,21 @@ class Function {
   // Stands for an argument during the capture.
   static ir::Value placeholder(ir::DType dtype, const ir::Dims& shape);
 
+  struct Result {
+    ir::Value value;
+    // What its storage held before, if the result is an update; which may then be dropped.
+    ir::Value old;
+  };
   // The buffer of an argument that is `overwritten` may be reused. `flags` are for the compiler.
   Function(int device, std::vector<ir::Value> placeholders, const std::vector<bool>& overwritten,
-           const std::vector<ir::Value>& results, Capture& capture, pjrt::Options flags);
+           std::vector<Result> results, Capture& capture, pjrt::Options flags);
 
-  // Launches one program. The arguments must hold buffers of their placeholders' types.
-  void call(const std::vector<Slot*>& arguments, const std::vector<Slot*>& results) const;
+  bool can_drop(size_t result) const { return can_drop_[result]; }
+
+  // Launches one program. The arguments must hold buffers of their placeholders' types. To errors
+  // a call is one op: given the doubt of what it reads, this gives the doubt of what it writes.
+  DoubtPtr call(const std::vector<Slot*>& arguments, const std::vector<Slot*>& results,
+                const DoubtPtr& doubt) const;
 
  private:
   struct Key {
@@ -29,13 +38,15 @@ class Function {
     std::function<uint64_t()> next;
   };
 
-  void launch(const std::vector<Slot*>& arguments, const std::vector<Slot*>& results,
-              const std::vector<uint32_t>& scalars) const;
+  LaunchPtr launch(const std::vector<Slot*>& arguments, const std::vector<Slot*>& results,
+                   const std::vector<uint32_t>& scalars) const;
 
   int device_;
   pjrt::Options flags_;
   std::optional<shapes::Trace> trace_;
-  std::vector<bool> donatable_;
+  std::vector<bool> donatable_, can_drop_;
+  // The word that drops all updates, or -1 if there are none.
+  int64_t stop_word_;
   // For each input of the trace its argument, or -1 for a constant; for each result its output.
   std::vector<int64_t> argument_of_, output_of_;
   std::vector<uint32_t> scalars_;

@@ -8,29 +8,32 @@ namespace {
 // One running and two queued keep a device busy.
 constexpr size_t kMostInFlight = 3;
 
-Error describe(const char* origin, ir::Violation violation) {
+std::atomic<uint64_t> launches{0};
+
+Error describe(const char* origin, const ir::attr::Check& what) {
   constexpr std::string_view kLate =
       ". Ops run later than they are called; set TORCH_TPU_LAUNCH_BLOCKING=1 to raise at the call";
-  constexpr std::array kProblems = {"index out of range",
+  constexpr std::array kProblems = {"index out of range (out of bounds for its dimension)",
                                     "ZeroDivisionError",
                                     "probabilities must be finite, not negative and not all zero, "
                                     "and those of a single event at most 1",
                                     "expected all elements of std >= 0.0",
                                     "a tensor holds a value that the op does not accept",
                                     "assertion failed"};
-  return {violation == ir::Violation::IndexOutOfRange ? ErrorKind::Index : ErrorKind::Runtime,
-          str(origin, ": ", kProblems.at(static_cast<size_t>(violation)), kLate)};
+  return {what.violation == ir::Violation::IndexOutOfRange ? ErrorKind::Index : ErrorKind::Runtime,
+          str(origin, ": ", kProblems.at(static_cast<size_t>(what.violation)),
+              what.message ? ": " + *what.message : "", kLate)};
 }
 
 }  // namespace
 
 Launch::Launch(programs::ProgramPtr program, std::vector<Part> parts,
                const std::vector<const ir::Node*>& checks)
-    : program_(std::move(program)), flags_(checks.size()) {
+    : number_(++launches), program_(std::move(program)), flags_(checks.size()) {
   checks_.reserve(checks.size());
   for (const ir::Node* check : checks)
-    checks_.push_back({check->origin, check->as<ir::attr::Check>().violation,
-                       program_->flag_places[checks_.size()]});
+    checks_.push_back(
+        {check->origin, check->as<ir::attr::Check>(), program_->flag_places[checks_.size()]});
   events_.reserve(parts.size() + 1);
   for (Part& part : parts) {
     events_.push_back(std::move(part.done));
@@ -85,29 +88,23 @@ void Launch::settle() {
   });
 }
 
-void Launch::throw_if_violated(size_t check) {
+std::optional<Error> Launch::violation(size_t first, size_t count) {
   settle();
-  if (!may_violate(check)) return;
-  reported_ = true;
-  throw describe(checks_[check].origin, checks_[check].violation);
+  for (const Check& check : std::span(checks_).subspan(first, count)) {
+    if (flags_[check.place] != std::byte{0}) return describe(check.origin, check.what);
+  }
+  return std::nullopt;
 }
 
-bool Launch::has_unreported_error() {
+std::exception_ptr Launch::failure() {
   settle();
-  return !reported_ && (failure_ || std::ranges::count(flags_, std::byte{0}) < std::ssize(flags_));
-}
-
-void Launch::throw_if_unreported() {
-  if (!has_unreported_error()) return;
-  reported_ = true;
-  if (failure_) std::rethrow_exception(failure_);
-  for (size_t check = 0; check < checks_.size(); ++check) throw_if_violated(check);
+  return failure_;
 }
 
 void LaunchQueue::retire(size_t most_in_flight) {
   std::optional<uint64_t> goal;
   while (true) {
-    LaunchPtr oldest, replaced;
+    LaunchPtr oldest;
     std::unique_lock lock(mutex_);
     if (in_flight_.empty()) return;
     if (!goal) goal = retired_ + in_flight_.size() - std::min(most_in_flight, in_flight_.size());
@@ -116,12 +113,12 @@ void LaunchQueue::retire(size_t most_in_flight) {
     lock.unlock();
     if (!must_wait && !oldest->finished()) return;
     oldest->await();
-    oldest->settle();
+    const std::exception_ptr failure = oldest->failure();
     lock.lock();
     if (in_flight_.empty() || in_flight_[0] != oldest) continue;  // Another thread retired it.
     in_flight_.pop_front();
     ++retired_;
-    if (!failed_ || !failed_->has_unreported_error()) replaced = std::exchange(failed_, oldest);
+    if (!failure_) failure_ = failure;
   }
 }
 
@@ -140,17 +137,21 @@ LaunchPtr LaunchQueue::newest() {
 
 void LaunchQueue::drain() {
   host::interruptibly([this] { retire(0); });
+  raise_failure();
+}
+
+void LaunchQueue::raise_failure() {
+  retire(SIZE_MAX);
   std::unique_lock lock(mutex_);
-  const LaunchPtr failed = std::exchange(failed_, nullptr);
+  const std::exception_ptr failure = std::exchange(failure_, nullptr);
   lock.unlock();
-  if (failed) failed->throw_if_unreported();
+  if (failure) std::rethrow_exception(failure);
 }
 
 void LaunchQueue::forget_errors() {
   retire(0);
-  LaunchPtr forgotten;
   const std::scoped_lock lock(mutex_);
-  std::swap(failed_, forgotten);
+  failure_ = nullptr;
 }
 
 }  // namespace tpu::runtime

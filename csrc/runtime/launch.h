@@ -33,23 +33,23 @@ class Launch {
   void settle();
   void on_finish(std::function<void()> callback) const;
 
-  // What is known about a check so far.
-  bool violates(size_t check) const {
-    return settled_ && flags_[checks_[check].place] != std::byte{0};
-  }
-  bool may_violate(size_t check) const { return !settled_ || violates(check); }
-  // Each of these waits first.
-  void throw_if_violated(size_t check);
-  void throw_if_unreported();
-  bool has_unreported_error();
+  // Later launches have higher ones.
+  uint64_t number() const { return number_; }
+  bool is_settled() const { return settled_; }
+
+  // These wait first. The error of the first of some checks that was violated:
+  std::optional<Error> violation(size_t first, size_t count);
+  // And why the program failed while it ran, if it did.
+  std::exception_ptr failure();
 
  private:
   struct Check {
     const char* origin;
-    ir::Violation violation;
+    ir::attr::Check what;
     int32_t place;
   };
 
+  uint64_t number_;
   programs::ProgramPtr program_;
   // Of each block, and then of the copies of their flags.
   std::vector<pjrt::Event> events_;
@@ -59,17 +59,9 @@ class Launch {
   std::vector<pjrt::Buffer> buffers_;
   std::exception_ptr failure_;
   std::once_flag settling_;
-  std::atomic<bool> settled_{false}, reported_{false};
+  std::atomic<bool> settled_{false};
 };
 using LaunchPtr = std::shared_ptr<Launch>;
-
-// A check that a buffer's contents depend on.
-struct PendingCheck {
-  LaunchPtr launch;
-  size_t check;
-  bool operator==(const PendingCheck&) const = default;
-};
-using PendingChecks = std::vector<PendingCheck>;
 
 // The launches of one device, oldest first.
 class LaunchQueue {
@@ -78,8 +70,10 @@ class LaunchQueue {
   void make_room();
   void push(LaunchPtr launch);
   LaunchPtr newest();
-  // Waits for all, and throws the first error that no read has thrown.
+  // Waits for all, and then does as `raise_failure`.
   void drain();
+  // Throws if a launch that is known to have ended failed, and no read has thrown that.
+  void raise_failure();
   // After a read has thrown the failure of an execution, which later ones inherit.
   void forget_errors();
 
@@ -90,7 +84,8 @@ class LaunchQueue {
   Mutex mutex_;
   std::deque<LaunchPtr> in_flight_;
   uint64_t retired_ = 0;
-  LaunchPtr newest_, failed_;
+  LaunchPtr newest_;
+  std::exception_ptr failure_;
 };
 
 }  // namespace tpu::runtime

@@ -5,6 +5,7 @@
 #include "collectives/agreement.h"
 #include "host/settings.h"
 #include "runtime/device.h"
+#include "runtime/errors/ledger.h"
 #include "runtime/executors/dry_run.h"
 #include "runtime/numbering.h"
 
@@ -24,6 +25,7 @@ class Runtime {
   Numbering numbering;
   collectives::Groups groups;
   collectives::Agreement agreement{groups};
+  Ledger errors;
   Runner runner{*this};
   DryRun dry_run{*this};
   // Counts the open regions of spmd_safe, which hold for the whole process.

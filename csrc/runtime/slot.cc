@@ -46,7 +46,7 @@ void Slot::require_writable() const {
               "argument, or within one, so that it is copied");
 }
 
-Value Slot::get() {
+Value Slot::get(const Doubt* known, DoubtPtr* doubt) {
   Runtime::get().require_not_forked();
   PendingSlots& slots = device_.pending;
   std::unique_lock lock(slots.mutex_);
@@ -66,7 +66,18 @@ Value Slot::get() {
     if (list_ == nullptr) move_to(&slots.pending_);
     if (list_ != &slots.pending_) note_user(*list_, recorder_);
   }
+  if (doubt != nullptr && doubt_.get() != known) *doubt = doubt_;
   return value_;
+}
+
+DoubtPtr Slot::doubt() const {
+  const std::scoped_lock lock(device_.pending.mutex_);
+  return doubt_;
+}
+
+Slot::Glance Slot::peek() const {
+  const std::scoped_lock lock(device_.pending.mutex_);
+  return {value_ && is_ready(value_) ? value_ : Value(), list_ != nullptr};
 }
 
 std::exception_ptr Slot::failure() const {
@@ -74,11 +85,17 @@ std::exception_ptr Slot::failure() const {
   return failure_;
 }
 
-void Slot::set(Value value) {
+void Slot::set(Value value, DoubtPtr doubt) {
   const Recorder recorder = current_recorder();
   const std::scoped_lock lock(device_.pending.mutex_);
   require_writable();
   value = exchange(std::move(value), recorder);
+  std::swap(doubt_, doubt);
+}
+
+void Slot::set_doubt(DoubtPtr doubt) {
+  const std::scoped_lock lock(device_.pending.mutex_);
+  std::swap(doubt_, doubt);
 }
 
 void Slot::spoil(std::exception_ptr failure) {
@@ -113,6 +130,7 @@ Value Slot::exchange(Value value, Recorder recorder) {
   move_to(is_pending(value) && !is_captured_ ? &device_.pending.pending_ : nullptr);
   recorder_ = recorder;
   failure_ = nullptr;
+  has_been_written_.store(true, std::memory_order_relaxed);
   return std::exchange(value_, std::move(value));
 }
 

@@ -30,6 +30,9 @@ namespace tpu::runtime {
 class Slot;
 class PendingSlots;
 struct Device;
+// See runtime/errors/doubt.h.
+class Doubt;
+using DoubtPtr = std::shared_ptr<const Doubt>;
 
 // In the order in which they were written.
 struct SlotList {
@@ -49,12 +52,23 @@ class Slot {
 
   int device() const;
   bool is_captured() const { return is_captured_; }
-  ir::Value get();
+  ir::Value get() { return get(nullptr, nullptr); }
+  // Also gives the doubt of the value, unless that is the `known` one.
+  ir::Value get(const Doubt* known, DoubtPtr* doubt);
+  DoubtPtr doubt() const;
+  // Looks without making the slot this thread's.
+  struct Glance {
+    ir::Value ready;
+    bool is_waiting;
+  };
+  Glance peek() const;
+  bool has_been_written() const { return has_been_written_.load(std::memory_order_relaxed); }
   // Null unless the slot is spoiled.
   std::exception_ptr failure() const;
   // Throws if a dry run would leave a real tensor with a stand-in for its value. So does `set`.
   void require_writable() const;
-  void set(ir::Value value);
+  void set(ir::Value value, DoubtPtr doubt = nullptr);
+  void set_doubt(DoubtPtr doubt);
   void spoil(std::exception_ptr failure);
   // Sets another form of the same contents, unless they have changed since `expected`.
   void replace(const ir::Value& expected, ir::Value value);
@@ -72,7 +86,9 @@ class Slot {
   bool is_captured_;
   // The number of the dry run in which it was made, or 0.
   int32_t dry_run_;
+  std::atomic<bool> has_been_written_{false};
   ir::Value value_;
+  DoubtPtr doubt_;
   std::exception_ptr failure_;
   Recorder recorder_ = kNobody;
   SlotList* list_ = nullptr;

@@ -73,6 +73,7 @@ AllocationPtr resize_on_device(const Allocation& allocation, ir::DType dtype, co
   const programs::ProgramPtr program = Runtime::get().cache().find_or_compile(
       {key, graph}, str("a buffer of ", allocation.shape(), " is needed as ", shape));
   Device& device = allocation.device();
+  require_memory(device, program->peak_bytes);
   auto execution = Runtime::get().runner.execute(*program->blocks[0], device,
                                                  std::array{allocation.buffer().get()});
   ++Runtime::get().diagnostics.metrics.executions;
@@ -87,8 +88,6 @@ ir::Value upload(int device, const void* source, ir::DType dtype, const Dims& sh
 
 void download(const ir::Value& value, void* destination) {
   Executor::current().download(value, destination);
-  for (const PendingCheck& pending : data_of(value.node()).pending_checks)
-    pending.launch->throw_if_violated(pending.check);
 }
 
 ir::Value copy_to_device(const ir::Value& value, int device) {
@@ -97,15 +96,23 @@ ir::Value copy_to_device(const ir::Value& value, int device) {
   PJRT_Device* const target = runtime.pjrt_device(device);
   const Data& data = data_of(value.node());
   const AllocationPtr source = data.allocation();
+  require_memory(runtime.device(device), source->bytes());
   auto copy = std::make_shared<Allocation>(source->buffer().to_device(target),
                                            runtime.device(device), value.dtype(), source->shape());
-  return make_data(std::move(copy), value.dtype(), value.shape(), data.pending_checks);
+  return make_data(std::move(copy), value.dtype(), value.shape());
+}
+
+void require_memory(Device& device, int64_t bytes) {
+  Runtime::get().backend().platform->require_memory(bytes, [&] {
+    if (const LaunchPtr newest = device.queue.newest()) newest->await();
+  });
 }
 
 AllocationPtr allocate_from_host(Device& device, const void* source, ir::DType dtype,
                                  const Dims& shape) {
   Runtime& runtime = Runtime::get();
   const pjrt::Client& client = runtime.backend().client;
+  require_memory(device, ir::product(shape) * width(dtype));
   const Timeline::Scope span(runtime.diagnostics.timeline, Track::Transfers, "to the device",
                              device.index, ir::product(shape) * width(dtype));
   auto allocation = std::make_shared<Allocation>(

@@ -7,16 +7,17 @@ namespace tpu::runtime {
 
 // These go through the executor. `source` may change as soon as the upload returns.
 ir::Value upload(int device, const void* source, ir::DType dtype, const ir::Dims& shape);
-// These take ready values. A download waits, and throws any error that spoiled the value.
+// These take ready values. A download waits, and throws if the program failed while it ran.
 void download(const ir::Value& value, void* destination);
 ir::Value copy_to_device(const ir::Value& value, int device);
 
 // What executors are made of.
 
+// As Platform::require_memory.
+void require_memory(Device& device, int64_t bytes);
 AllocationPtr allocate_from_host(Device& device, const void* source, ir::DType dtype,
                                  const ir::Dims& shape);
 pjrt::Buffer upload_words(const Device& device, std::span<const uint32_t> words);
-// Throws only if the execution failed, and not for a violated check.
 void copy_to_host(const ir::Value& value, void* destination);
 // The memory of an input, once it has the padding that a program expects.
 AllocationPtr padded_as(const ir::Node* input, const ir::Dims& shape);

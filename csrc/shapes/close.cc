@@ -42,8 +42,8 @@ class Closer {
       : trace_(trace),
         poison_(poison),
         symbols_(trace, padding.pattern),
-        pack_(make(Op::Parameter, DType::U32,
-                   {std::ssize(pack_scalars(trace)) + std::ssize(padding.capacities)})),
+        pack_(
+            make(Op::Parameter, DType::U32, {count_words(trace) + std::ssize(padding.capacities)})),
         closed_(trace.size()),
         axes_(symbols_, padding.capacities, unpack()) {}
 
@@ -88,7 +88,7 @@ class Closer {
         return axes_.spread(closed_[at], symbols_.shape(at));
       case Op::Check:
         flags_[std::ranges::lower_bound(trace_.checks(), at) - trace_.checks().begin()] =
-            reshape(operands[1], {1});
+            reshape(operands[0], {1});
         return operands[0];
       // Padding adds uses of the symbols to a region, so its node is built anew.
       case Op::Loop:
@@ -136,11 +136,19 @@ Graph close(const Trace& trace, const Padding* padding, bool poison) {
   return Closer(trace, padding == nullptr ? exact : *padding, poison).run();
 }
 
+int64_t count_words(const Trace& trace) {
+  int64_t count = 0;
+  for (const int32_t at : trace.scalars()) count += words_of(trace[at].dtype);
+  return count;
+}
+
 std::vector<uint32_t> pack_scalars(const Trace& trace) {
   std::vector<uint32_t> words;
   words.reserve(trace.scalars().size());
   for (const int32_t at : trace.scalars()) {
-    const uint64_t bits = trace[at].as<attr::Literal>().bits;
+    const auto* literal = std::get_if<attr::Literal>(&trace[at].attributes);
+    const uint64_t bits =
+        literal != nullptr ? literal->bits : (*trace[at].as<attr::Late>().number)();
     words.push_back(static_cast<uint32_t>(bits));
     if (words_of(trace[at].dtype) == 2) words.push_back(static_cast<uint32_t>(bits >> 32));
   }

@@ -15,6 +15,8 @@ namespace tpu::shapes {
 // `poison` fills all padding with NaN or extreme integers, so that tests see any that leaks.
 ir::Graph close(const Trace& trace, const Padding* padding, bool poison = false);
 
+int64_t count_words(const Trace& trace);
+// Asks for the late ones, which may wait.
 std::vector<uint32_t> pack_scalars(const Trace& trace);
 
 }  // namespace tpu::shapes

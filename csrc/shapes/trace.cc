@@ -37,6 +37,11 @@ Trace::Trace(std::vector<Value> values) {
   for (Value& value : values) {
     const int32_t position = visit(value.node());
     Entry& entry = entries_[position];
+    if (value->op == Op::Check) {
+      ++entry.uses;
+      check_nodes_.push_back(std::move(value));
+      continue;
+    }
     if (entry.output_index >= 0) continue;
     entry.output_index = static_cast<int32_t>(outputs_.size());
     ++entry.uses;
@@ -133,6 +138,12 @@ int32_t Trace::output_index(const Node* node) const {
   return position < 0 ? -1 : entries_[position].output_index;
 }
 
+int32_t Trace::check_index(const Node* node) const {
+  const int32_t position = node->op == Op::Check ? positions_.find(node) : -1;
+  if (position < 0) return -1;
+  return static_cast<int32_t>(std::ranges::lower_bound(checks_, position) - checks_.begin());
+}
+
 void Trace::hash_structure(int32_t position, Hash& hash) const {
   const Node& node = (*this)[position];
   hash = with_edges(hash, node, operands(position));
@@ -154,15 +165,15 @@ void Trace::hash_attributes(int32_t position, Hash& hash) const {
 // counts of users before those of their operands. So a reference that moves is seen either before
 // it has moved or after, and is never missed.
 std::vector<bool> Trace::find_donatable(std::span<const Node* const> holders) const {
-  std::vector<int32_t> given_up(outputs_.size());
+  std::vector<int32_t> given_up(entries_.size());
   for (const Node* holder : holders) {
-    if (const int32_t output = output_index(holder); output >= 0) ++given_up[output];
+    if (const int32_t position = positions_.find(holder); position >= 0) ++given_up[position];
   }
   std::vector<uint8_t> survives(entries_.size());
   for (int32_t i = size() - 1; i >= 0; --i) {
     const Entry& entry = entries_[i];
-    const int32_t known = entry.uses + (entry.output_index >= 0 ? given_up[entry.output_index] : 0);
-    if (entry.node->references.load(std::memory_order_acquire) > known) survives[i] = 1;
+    if (entry.node->references.load(std::memory_order_acquire) > entry.uses + given_up[i])
+      survives[i] = 1;
     if (survives[i] == 0) continue;
     for (const int32_t operand : operands(i)) survives[operand] = 1;
   }

@@ -19,7 +19,8 @@ using ir::Numbers;
 // numbers (sizes and offsets). The values of scalars are in neither.
 class Trace {
  public:
-  // A value may be listed several times, and is then one output.
+  // A value may be listed several times, and is then one output. A Check is computed, but is no
+  // output.
   explicit Trace(std::vector<ir::Value> values);
 
   int32_t size() const { return static_cast<int32_t>(entries_.size()); }
@@ -48,8 +49,9 @@ class Trace {
   std::vector<int32_t> recording_order() const;
 
   const std::vector<ir::Value>& outputs() const { return outputs_; }
-  // The place of `node` among the outputs, or -1.
+  // The place of `node` among the outputs, or among the checks; or -1.
   int32_t output_index(const ir::Node* node) const;
+  int32_t check_index(const ir::Node* node) const;
 
   const Hash& structure() const { return structure_; }
   // For each node in turn, its sizes and then its offsets.
@@ -59,7 +61,8 @@ class Trace {
   void hash_structure(int32_t position, Hash& hash) const;
 
   // Which inputs nothing could reach any more, if each of `holders` gave up one reference to that
-  // output. A program may overwrite the buffers of those; runtime/cut.cc explains donation.
+  // output or check. A program may overwrite the buffers of those; runtime/cut.cc explains
+  // donation.
   std::vector<bool> find_donatable(std::span<const ir::Node* const> holders) const;
 
  private:
@@ -82,7 +85,7 @@ class Trace {
   // For each node its operands, and then the parameters and results of each of its regions.
   std::vector<int32_t> operands_;
   std::vector<int32_t> inputs_, scalars_, checks_, collectives_, output_positions_;
-  std::vector<ir::Value> outputs_;
+  std::vector<ir::Value> outputs_, check_nodes_;
   int32_t depth_ = 0;
   Hash structure_;
   Numbers numbers_;

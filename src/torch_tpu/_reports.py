@@ -28,6 +28,10 @@ _compiles_at: dict[_Stack, collections.deque[tuple[float, int]]] = {}
 _warned_at: set[str] = set()
 
 
+class BadIndexError(IndexError, RuntimeError):
+    """PyTorch raises the one or the other, depending on the op, its operands and the device."""
+
+
 def _lines(frame: FrameType | None) -> _Stack:
     return tuple((each.f_code.co_filename, line) for each, line in traceback.walk_stack(frame))
 

@@ -66,3 +66,29 @@ def test_device_map_auto_spreads_a_model_over_the_devices(tmp_path):
     print(torch.equal(actual.cpu(), model.generate(prompt, max_new_tokens=3)))
     """
     assert run(script, tmp_path, devices=2) == "['tpu:0', 'tpu:1']\nTrue\n"
+
+
+def test_data_parallel_trains_as_one_device_does():
+    script = """
+    import copy, warnings, torch, torch.nn.functional as F
+    from torch import nn
+    warnings.simplefilter("error")
+    model = nn.Sequential(nn.Embedding(9, 6), nn.Linear(6, 3))
+    wrapped = nn.DataParallel(copy.deepcopy(model)).to("tpu")
+    tokens, labels, skipped = torch.arange(5), torch.tensor([0, 1, 2, 0, 1]), []
+    for each, device in ((model, "cpu"), (wrapped, "tpu")):
+        optimizer = torch.optim.SGD(each.parameters(), 0.1, momentum=0.9)
+        for shift in (0, 5, 1):
+            try:
+                optimizer.zero_grad()
+                loss = F.cross_entropy(each(tokens.to(device) + shift), labels.to(device))
+                loss.backward()
+                optimizer.step()
+                loss.item()
+            except IndexError:
+                skipped.append(shift)
+    torch.testing.assert_close(wrapped.module.state_dict(), model.state_dict(), check_device=False)
+    with torch.no_grad(), torch.autocast("tpu"):
+        print(skipped, wrapped(tokens).dtype, torch.tpu.max_memory_allocated(1) > 0)
+    """
+    assert run(script, devices=2) == "[5, 5] torch.bfloat16 True\n"

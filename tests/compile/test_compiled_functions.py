@@ -456,3 +456,58 @@ def test_a_second_process_compiles_nothing_and_skips_aot_autograd(tmp_path):
     }
     first, second = (run_python(script, **caches).stdout.splitlines() for _ in range(2))
     assert first[0] == second[0] and first[1].endswith(" 0") and second[1] == "0 1"
+
+
+def test_draws_keep_their_order_around_custom_ops():
+    @torch.library.custom_op("draws::noisy", mutates_args=())
+    def noisy(x: torch.Tensor) -> torch.Tensor:
+        return x + torch.rand_like(x)
+
+    noisy.register_fake(torch.empty_like)
+
+    def draw(x):
+        return torch.rand_like(noisy(x + 1)), torch.rand_like(x), noisy(x), torch.rand_like(x)
+
+    x = torch.ones(3, device="tpu")
+    torch.manual_seed(0)
+    expected = draw(x)
+    torch.manual_seed(0)
+    torch.testing.assert_close(whole(draw)(x), expected)
+
+
+def test_a_capture_that_fails_is_counted_and_tried_again():
+    failures = [1]
+
+    def flaky(x, diagonal=0):
+        if failures and failures.pop():
+            raise RuntimeError("just this once")
+        return x * 2
+
+    def calls(count):
+        with counting() as grown:
+            assert all(compiled(x).tolist() == [[3]] for _ in range(count))
+        return grown["cpu_fallbacks"]
+
+    x, compiled = torch.ones(1, 1).to("tpu"), whole(lambda x: x.tril() + 1)
+    with torch.library._scoped_library("aten", "IMPL") as faults:
+        faults.impl("tril", flaky, "PrivateUse1")
+        with pytest.warns(UserWarning, match="op by op, because: just this once"):
+            assert calls(1) == 1
+        assert calls(2) == 0
+
+
+def test_a_model_can_keep_tensors_from_an_export(tmp_path):
+    class Cached(torch.nn.Module):
+        def forward(self, x):
+            self.table, self.latest = torch.arange(4.0, device=x.device), x + 1
+            return x + self.table
+
+    torch.tpu.export_stablehlo(model := Cached(), (torch.ones(4),), tmp_path / "model.mlir")
+    assert model.table.add_(1).tolist() == [1, 2, 3, 4]
+    for use in (torch.Tensor.cpu, torch.neg):
+        with pytest.raises(RuntimeError, match="has no values"):
+            use(model.latest)
+    total = torch.zeros(4, device="tpu")
+    with pytest.raises(RuntimeError, match="its own tensors"):
+        torch.tpu.export_stablehlo(total.add_, (torch.ones(4),), tmp_path / "model.mlir")
+    assert total.tolist() == [0] * 4

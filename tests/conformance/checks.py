@@ -9,9 +9,9 @@ from unittest import mock
 
 import torch
 
-from . import exceptions, modules, operators, optimizers
+from . import exceptions, modules, operators, optimizers, overloads
 
-SUITES = {"op": operators, "module": modules, "optimizer": optimizers}
+SUITES = {"op": operators, "module": modules, "optimizer": optimizers, "overload": overloads}
 # These forms run on every sample. The others take a seeded choice of them.
 EXHAUSTIVE = (
     "forward",

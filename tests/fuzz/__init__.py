@@ -21,7 +21,9 @@ def check(seed):
     problem = failure(program)
     if problem:
         print(f"Seed {seed}: {problem}\n{shrink(program)}\n", flush=True)
-        return "failed"
+        return ["failed"]
     in_blocks = block_metrics()["launches"] - metric("executions") > before
     kinds = {"compiled": program.compiled, "threaded": program.threaded, "in blocks": in_blocks}
-    return ", ".join(["agreed", *filter(kinds.get, kinds)])
+    kinds["with a mistake"] = any("caught" in line for line in program.lines)
+    kinds["serialised"] = any("reloaded" in line for line in program.lines)
+    return ["agreed", *filter(kinds.get, kinds)]

@@ -18,8 +18,8 @@ if __name__ == "__main__":
     context = multiprocessing.get_context("spawn")
     with concurrent.futures.ProcessPoolExecutor(options.jobs, context) as pool:
         seeds = range(options.first, options.first + options.count)
-        for outcome in pool.map(check, seeds, chunksize=25):
-            counts[outcome] += 1
-            if counts.total() % 500 == 0 or counts.total() == options.count:
+        for done, outcome in enumerate(pool.map(check, seeds, chunksize=25), 1):
+            counts.update(outcome)
+            if done % 500 == 0 or done == options.count:
                 print(dict(counts), file=sys.stderr)
     sys.exit(counts["failed"] > 0)

@@ -2,7 +2,7 @@
 
 import random
 
-from .program import Program, is_well_defined, run
+from .program import RELOADS, Program, is_well_defined, run
 
 # x and y stand for tensors, d and e for axes of x, k for a small number, and t for a dtype.
 VIEWS = (
@@ -85,10 +85,22 @@ TURNS = (
     "target({x})[..., i % {x}.size(-1)].add_(i % 2).remainder_(4)",
     "target({y}).neg_()",
 )
+# Each fails before it writes anything to w, which is a part of x.
+MISTAKES = (
+    "{y}.flatten()[beyond({y})]",
+    "w.copy_({y}.detach().flatten()[beyond({y})].sum())",
+    "w.mul_({y}.detach().take(beyond({y})).sum().to(w.dtype)); w.mul_(w.clone())",
+    "w.masked_fill_(beyond({y})[0] // beyond({y}).sub(beyond({y}))[0] != 7, 1)",
+    "w.index_put_((beyond(w),), w.new_ones(()))",
+    "w.index_fill_({d}, beyond(w), 1)",
+    "torch.maximum(w, {y}.detach().flatten().gather(0, beyond({y}))[0].to(w.dtype), out=w)",
+)
+PARTS = ("{x}.data", "{x}.data", "{x}.data[..., {k}:]", "{x}.data.transpose({d}, {e})")
 DTYPES = ("float32", "float64", "bfloat16", "float16", "int64", "int32", "int16", "bool")
 SHAPES = ("n, m", "n, m", "m, n", "2, n, m", "m", "n, n", "4, m")
 MODES = ("DEFER_AND_FUSE",) * 8 + ("DEFER_NEVER", "DEFER_NEVER_AND_LAUNCH_BLOCKING")
 COMPILED_SHARE, LOOP_SHARE, THREADED_SHARE = 0.02, 0.015, 0.1
+MISTAKE_SHARE, RELOAD_SHARE = 0.04, 0.03
 
 
 def loop(rng, fill, x, name):
@@ -106,7 +118,7 @@ def loop(rng, fill, x, name):
     return "\n".join(lines)
 
 
-def statement(rng, tensors, name, threaded):
+def statement(rng, tensors, name, program):
     # Recent tensors are likelier, so that views stack up.
     x, y = (tensors[-1 - min(int(rng.expovariate(0.4)), len(tensors) - 1)] for _ in "xy")
 
@@ -116,9 +128,14 @@ def statement(rng, tensors, name, threaded):
 
     if rng.random() < LOOP_SHARE:
         return loop(rng, fill, x, name)
+    if not program.compiled and rng.random() < MISTAKE_SHARE:
+        part, mistake = fill(rng.choice(PARTS)), fill(rng.choice(MISTAKES))
+        return f"with caught(target({part}), {rng.randrange(3)}) as w:\n    {mistake}"
+    if not program.compiled and rng.random() < RELOAD_SHARE:
+        return f"{name} = reloaded({x}.detach(), {rng.choice(list(RELOADS))!r})"
     templates = rng.choices([VIEWS, VALUES, WRITES, OTHERS], [3, 3, 4, 1])[0]
     text = fill(rng.choice(templates))
-    if threaded and " = " not in text and rng.random() < 0.4:
+    if program.threaded and " = " not in text and rng.random() < 0.4:
         text = f"elsewhere(lambda: {text})"
     return f"{name} = {text}" if templates in (VIEWS, VALUES) else text
 
@@ -137,7 +154,7 @@ def generate(seed):
         tensors = list(run(program, "cpu", sizes[0])[1])
         if len(program.lines) == length or not tensors:
             break
-        line = statement(rng, tensors, f"x{attempt}", program.threaded)
+        line = statement(rng, tensors, f"x{attempt}", program)
         longer = program.with_lines([*program.lines, line])
         if is_well_defined(longer):
             program = longer

@@ -2,8 +2,11 @@
 
 import concurrent.futures
 import contextlib
+import copy
 import dataclasses
 import functools
+import io
+import pickle
 import textwrap
 
 import torch
@@ -49,6 +52,38 @@ def without_overlap(x):
     return x
 
 
+def saved(x, **options):
+    torch.save(x, file := io.BytesIO(), **options)
+    return torch.load(io.BytesIO(file.getvalue()))
+
+
+RELOADS = {
+    "zip": saved,
+    "legacy": functools.partial(saved, _use_new_zipfile_serialization=False),
+    "pickle": lambda x: pickle.loads(pickle.dumps(x)),
+    "deepcopy": copy.deepcopy,
+    "dlpack": torch.from_dlpack,
+}
+
+
+@contextlib.contextmanager
+def caught(reads, x, way):
+    """Around a planted mistake. One way or another it is raised, and then no more."""
+    waits = [torch.tpu.synchronize, lambda: x.new_ones(1).item(), lambda: repr(x.new_ones(2))]
+    errors = 0
+    try:
+        yield x
+    except (RuntimeError, IndexError):
+        errors += 1
+    for _ in range(3):
+        try:
+            waits[way]()
+        except (RuntimeError, IndexError):
+            errors += 1
+    assert errors == 1, f"a mistake was raised {errors} times"
+    reads.append(x.to("cpu", copy=True))
+
+
 def run(program, device, size, careful=False, backend=None):
     """Gives what was read on the way, and the tensors that are left.
 
@@ -63,6 +98,9 @@ def run(program, device, size, careful=False, backend=None):
         "make": lambda shape, to: torch.randint(-3, 4, shape, generator=numbers).to(device, to),
         "read": lambda x: reads.append(x.detach().to("cpu", copy=True)),
         "elsewhere": lambda function: HELPER.submit(function).result(),
+        "caught": functools.partial(caught, reads),
+        "beyond": lambda x: torch.tensor([x.numel() + 1000]).to(device),
+        "reloaded": lambda x, way: RELOADS[way](x),
         "source": torch.clone if careful else lambda x: x,
         "target": without_overlap if careful else lambda x: x,
     }

@@ -9,6 +9,7 @@
 #include <thread>
 
 #include "host/disk_cache.h"
+#include "host/memory.h"
 #include "testing.h"
 
 namespace {
@@ -174,6 +175,35 @@ TEST(a_claim_lasts_until_its_holder_lets_go_or_dies) {
   EXPECT(succeeds(in_child([&] { _exit(cache.try_claim(key(0)) ? 0 : 1); })));
   EXPECT(cache.try_claim(key(0)));
   EXPECT(fs::is_empty(folder));
+}
+
+TEST(the_tightest_limit_on_memory_holds) {
+  constexpr int64_t kMegabyte = 1 << 20;
+  const auto put = [&](const fs::path& file, const std::string& text) {
+    fs::create_directories((folder / file).parent_path());
+    std::ofstream(folder / file) << text;
+  };
+  const auto is = [&](int64_t available, int64_t total) {
+    const HostMemory memory = host_memory(folder);
+    return memory.available == available * kMegabyte && memory.total == total * kMegabyte;
+  };
+  put("proc/meminfo", "MemTotal: 1024000 kB\nMemAvailable: 512000 kB\nSwapFree: 102400 kB\n");
+  put("proc/self/cgroup", "0::/pod/job\n");
+  put("sys/fs/cgroup/pod/job/memory.max", "max\n");
+  EXPECT(is(600, 1000));
+
+  put("sys/fs/cgroup/pod/memory.max", str(400 * kMegabyte));
+  put("sys/fs/cgroup/pod/memory.current", str(300 * kMegabyte));
+  put("sys/fs/cgroup/pod/memory.stat", str("anon 7\ninactive_file ", 50 * kMegabyte, '\n'));
+  EXPECT(is(150, 400));
+
+  // Version 1, in a container that has its own group mounted at the top.
+  put("proc/self/cgroup", "5:cpu:/\n4:hugetlb,memory:/docker/1\n");
+  put("sys/fs/cgroup/memory/memory.limit_in_bytes", "9223372036854771712\n");
+  EXPECT(is(600, 1000));
+  put("sys/fs/cgroup/memory/memory.limit_in_bytes", str(200 * kMegabyte));
+  put("sys/fs/cgroup/memory/memory.usage_in_bytes", str(230 * kMegabyte));
+  EXPECT(is(0, 200));
 }
 
 }  // namespace

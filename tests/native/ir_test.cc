@@ -1,3 +1,4 @@
+#include "ir/build/checks.h"
 #include "ir/build/math.h"
 #include "ir/flops.h"
 #include "ir/print.h"
@@ -76,15 +77,21 @@ TEST(a_loop_is_closed_and_leaves_outside_what_does_not_change) {
 
 TEST(checks_come_out_of_nested_regions) {
   const Value x = parameter({3});
+  CheckList made;
   const Value last =
       for_loop(constant(2, DType::S32), {x}, [&](const Value& turn, const Values& state) {
         return branch(
-            turn == 1, [&] { return Values{check(state[0], state[0] < 0, Violation::BadValue)}; },
+            turn == 1,
+            [&] {
+              check(state[0] < 0, {Violation::BadValue});
+              return state;
+            },
             [&] { return state; });
       })[0];
-  const Graph graph{{x}, {last}};
+  EXPECT(made.checks.size() == 1);
+  const Graph graph{{x}, {last, made.checks[0]}};
   EXPECT(objection(graph).empty());
-  EXPECT(last->op == Op::Check && count(all_nodes(graph), Op::Check) == 1);
+  EXPECT(count(all_nodes(graph), Op::Check) == 1);
 }
 
 TEST(flops_count_every_turn) {

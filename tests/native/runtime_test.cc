@@ -3,6 +3,7 @@
 #include <latch>
 #include <thread>
 
+#include "ir/build/checks.h"
 #include "ir/build/math.h"
 #include "runtime/cut.h"
 #include "runtime/function.h"
@@ -105,19 +106,55 @@ TEST(threads_share_the_blocks_of_long_loops) {
   EXPECT(metrics.blocks_compiled - before <= 3);
 }
 
+// Each thread adds to a total of its own, and its fourth term fails a check.
+TEST(threads_drop_their_own_updates_and_get_their_own_errors) {
+  start();
+  on_threads([&](int /*thread*/) {
+    Runtime& runtime = Runtime::get();
+    Slot total(0);
+    total.set(filled(3, 0));
+    int errors = 0;
+    for (int step = 0; step < 8; ++step) {
+      {
+        const ir::Value term = filled(3, static_cast<float>(step));
+        ir::CheckList made;
+        check(term == 3, {ir::Violation::BadValue});
+        const DoubtPtr cause = runtime.errors.watch(0, made.checks[0], nullptr);
+        const ir::Value old = total.get();
+        total.set(unless(runtime.device(0).flags.of(cause), old + term, old),
+                  after_update(total.doubt(), cause, true));
+      }
+      cut(0);
+      errors += testing::error_of([&] { runtime.errors.raise_unreported(0, UINT64_MAX); }).empty()
+                    ? 0
+                    : 1;
+    }
+    EXPECT(errors == 1 && last_of(total) == 25 && !stops(total.doubt(), runtime.errors.reports()));
+  });
+}
+
+TEST(a_long_history_of_doubts_is_destroyed_without_recursion) {
+  DoubtPtr doubt;
+  for (int i = 0; i < 1 << 18; ++i)
+    doubt = std::make_shared<Doubt>(Doubt::Kind::Either, Doubt::Links{doubt, doubt});
+  const std::weak_ptr<const Doubt> last = doubt;
+  doubt = nullptr;
+  EXPECT(last.expired());
+}
+
 TEST(threads_call_one_captured_function) {
   start();
   std::optional<Function> doubled;
   {
     Capture capture;
     const ir::Value x = Function::placeholder(ir::DType::F32, {3});
-    doubled.emplace(0, std::vector{x}, std::vector{true}, std::vector{x + x}, capture,
-                    pjrt::Options());
+    doubled.emplace(0, std::vector{x}, std::vector{true}, std::vector<Function::Result>{{x + x, x}},
+                    capture, pjrt::Options());
   }
   on_threads([&](int thread) {
     Slot x(0);
     x.set(filled(3, static_cast<float>(thread)));
-    for (int step = 0; step < 10; ++step) doubled->call({&x}, {&x});
+    for (int step = 0; step < 10; ++step) doubled->call({&x}, {&x}, nullptr);
     EXPECT(last_of(x) == static_cast<float>(thread << 10));
   });
 }

@@ -207,3 +207,24 @@ def test_experts_are_offered_to_kernels_that_ask_for_them():
         assert experts.kernel_condition(experts)
         experts._is_expert_parallel = True
         assert not experts.kernel_condition(experts)
+
+
+def test_an_offloaded_cache_gives_the_same_tokens():
+    model, prompt = tiny_models.llama().eval(), tokens(1, 5)
+    expected = model.generate(prompt, max_new_tokens=3)
+    options = {"max_new_tokens": 3, "cache_implementation": "offloaded"}
+    assert torch.equal(to_host(model.to("tpu").generate(prompt.to("tpu"), **options)), expected)
+
+
+@pytest.mark.parametrize("use_stream", [False, True])
+def test_diffusers_offloads_layers_in_groups(use_stream):
+    from diffusers.hooks import apply_group_offloading
+
+    model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.ReLU(), torch.nn.Linear(8, 2))
+    with torch.no_grad():
+        expected = model(x := torch.randn(3, 4))
+        apply_group_offloading(
+            model, torch.device("tpu"), offload_type="leaf_level", use_stream=use_stream
+        )
+        for _ in range(2):
+            assert_close(to_host(model(x.to("tpu"))), expected)

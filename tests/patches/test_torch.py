@@ -5,6 +5,7 @@ import sys
 import pytest
 import torch
 import torch.distributed as dist
+from support import counting
 
 
 @pytest.fixture
@@ -38,3 +39,14 @@ def test_a_chunked_loss_takes_the_cpus_precision():
         return options._adjust(64, 8, 16, torch.bfloat16, device=torch.device(device))
 
     assert chosen("tpu") == chosen("cpu") != chosen("meta")
+
+
+@pytest.mark.parametrize("shape", [(), (128,), (40, 50), (3, 700, 500), (7, 8, 9000)])
+def test_printing_reads_once_and_shows_what_the_cpu_does(shape):
+    for x in (torch.randn(shape), torch.randn(shape, dtype=torch.complex64).conj()):
+        moved = x.to("tpu")
+        with counting() as grown:
+            text = repr(moved)
+        assert "".join(text.split()).replace(",device='tpu:0'", "") == "".join(repr(x).split())
+        assert grown["bytes_to_host"] <= min(x.nbytes, 1 << 20)
+        assert grown["executions"] <= (x.nbytes > 1 << 20) + x.is_complex()

@@ -28,6 +28,8 @@ def match_gloo(rank, size):
 def objects_barriers_and_subgroups(rank, size):
     for backend in ("tpu_dist", "tpu", "tpu:tpu_dist", "cpu:gloo,tpu:tpu_dist"):
         group, seen = dist.new_group(backend=backend), [None] * size
+        dist.all_gather_object(seen, torch.full((2,), rank, device="tpu"), group)
+        assert [(x.device.type, *x.tolist()) for x in seen] == [("tpu", i, i) for i in range(size)]
         dist.all_gather_object(seen, {"rank": rank}, group)
         assert seen == [{"rank": each} for each in range(size)]
         dist.barrier(group, device_ids=[rank])

@@ -192,3 +192,34 @@ def test_ctrl_c_ends_the_process_too():
     """
     child = run_strictly(script, check=False)
     assert child.returncode == -signal.SIGINT and child.stderr.endswith("KeyboardInterrupt\n")
+
+
+def test_a_limit_on_address_space_raises_and_loses_nothing():
+    script = """
+        import resource, pytest, torch
+        weights, host = torch.zeros(3).to("tpu").add_(1), torch.ones(12 << 20)
+        (weights * host[:3].to("tpu")).cpu()
+        size = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+        resource.setrlimit(resource.RLIMIT_AS, (size + (600 << 20), resource.RLIM_INFINITY))
+        assert torch.tpu.mem_get_info()[0] <= 600 << 20
+
+        others = [weights * number for number in range(40)]
+        weights += 1
+        large = weights[0] + torch.arange(1 << 28, device="tpu")
+        before = torch.tpu.metrics()["compilations"]
+        with pytest.raises(torch.OutOfMemoryError):
+            weights.cpu()
+        assert torch.tpu.metrics()["compilations"] == before + 1
+        del large
+
+        for make in (lambda: host.to("tpu"), lambda: weights[0].expand(12 << 20) + 1):
+            held = []
+            with pytest.raises(torch.OutOfMemoryError):
+                for _ in range(20):
+                    held.append(make())
+                    torch.tpu.synchronize()
+            assert len(held) > 4
+        del held
+        assert weights.tolist() == [2] * 3 and others[7].tolist() == [7] * 3
+    """
+    run_python(script, TORCH_TPU_PLATFORM="cpu")

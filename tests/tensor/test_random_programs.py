@@ -29,6 +29,15 @@ def test_random_loops_and_threads_agree_with_the_cpu(monkeypatch):
     assert grown["launches"] > grown["executions"]
 
 
+def test_random_mistakes_and_serialising_agree_with_the_cpu(monkeypatch):
+    for share in ("MISTAKE_SHARE", "RELOAD_SHARE"):
+        monkeypatch.setattr(sys.modules[generate.__module__], share, 0.25)
+    programs = list(map(generate, range(12)))
+    for program in programs:
+        assert not failure(program), str(shrink(program))
+    assert all(sum(word in str(each) for each in programs) > 5 for word in ("caught", "reloaded"))
+
+
 def test_a_planted_fault_is_found_and_shrunk():
     inputs = ["a = make((n, m), torch.float32)", "b = make((m,), torch.float32)"]
     lines = ["x = a + b", "y = a[1:]", "read(x)", "z = y.tril(0)", "target(x).add_(source(b))"]

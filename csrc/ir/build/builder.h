@@ -115,7 +115,7 @@ Value fft(const Value& x, Transform transform, int64_t length);
 
 // The functions are called at once, to build regions. They may use any value from outside, and
 // build anything but a collective. What does not depend on a loop's state is computed before the
-// loop, but for checks, loops and branches. A failed check ends the loop.
+// loop, but for loops and branches. A failed check ends the loop.
 Values while_loop(const Values& initial, const std::function<Value(const Values&)>& condition,
                   const std::function<Values(const Values&)>& body);
 // The body also gets the number of its turn, in the dtype of `turns`.
@@ -159,9 +159,5 @@ struct Attention {
 
 // Is `x`; but nothing is computed from it before `anchor` has been.
 Value after(const Value& x, const Value& anchor);
-
-// Is `x`; but if any of `violated` is true, reading whatever depends on it raises.
-// Operands: `x` and a flag of rank 0.
-Value check(const Value& x, const Value& violated, Violation violation);
 
 }  // namespace tpu::ir

@@ -197,11 +197,4 @@ Value after(const Value& x, const Value& anchor) {
   return make(Op::After, x.dtype(), x.shape(), {x, anchor});
 }
 
-Value check(const Value& x, const Value& violated, Violation violation) {
-  require_kind(violated.dtype(), kBoolean);
-  if (violated.numel() == 0) return x;
-  return make(Op::Check, x.dtype(), x.shape(), {x, amax(violated, all_axes(violated.rank()))},
-              attr::Check{violation});
-}
-
 }  // namespace tpu::ir

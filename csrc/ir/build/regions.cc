@@ -2,6 +2,7 @@
 // Those are then copied into closed regions, and what they used becomes operands.
 #include <unordered_set>
 
+#include "ir/build/checks.h"
 #include "ir/build/math.h"
 #include "ir/graph.h"
 #include "ir/results.h"
@@ -15,30 +16,33 @@ class Draft {
   // `build` gives the results. With a `state`, what does not depend on it is moved out.
   Draft(const Values* state, const std::function<Values()>& build) {
     const uint64_t first = next_serial();
+    CheckList made;
     results_ = build();
+    checks_ = std::move(made.checks);
+    for (const Value& check : checks_) flags_.push_back(check->operands[0]);
+    Graph needed{.results = {results_.begin(), results_.end()}};
+    needed.results.insert(needed.results.end(), flags_.begin(), flags_.end());
     if (state != nullptr) {
       for (const Value& parameter : *state) inside_.insert(parameter.node());
     }
     const auto is_older = [&](const Node* node) { return node->serial < first; };
     const auto is_inside = [&](const Value& x) { return inside_.contains(x.node()); };
-    for (const Node* node :
-         topological_order({.results = {results_.begin(), results_.end()}}, is_older)) {
+    for (const Node* node : topological_order(needed, is_older)) {
       const bool is_given =
           node->op == Op::Data || node->op == Op::Scalar || node->op == Op::Parameter;
-      // Before a loop of no turns, a check must not fail, nor another loop run for ever.
-      const bool can_move = node->op != Op::Check && !has_regions(node->op) &&
-                            std::ranges::none_of(node->operands, is_inside);
+      // Before a loop of no turns, another loop must not run for ever.
+      const bool can_move =
+          !has_regions(node->op) && std::ranges::none_of(node->operands, is_inside);
       if (state != nullptr ? can_move : is_given) continue;
       TPU_REQUIRE(node->op != Op::Collective, "a loop or a branch cannot hold a collective");
       inside_.insert(node);
       nodes_.push_back(node);
-      if (node->op == Op::Check) checks_.push_back(node);
     }
   }
 
   const Values& results() const { return results_; }
   // A region holds no Check. It gives the flag of each as a result, to be checked outside.
-  const std::vector<const Node*>& checks() const { return checks_; }
+  const Values& checks() const { return checks_; }
 
   // Adds the values from outside that it uses to `operands`.
   void capture(Values& operands, std::unordered_set<const Node*>& known) const {
@@ -48,6 +52,7 @@ class Draft {
     };
     for (const Node* node : nodes_) std::ranges::for_each(node->operands, use);
     std::ranges::for_each(results_, use);
+    std::ranges::for_each(flags_, use);
   }
 
   // `arguments` are the values that its parameters replace. `finish` is given the parameters, the
@@ -71,30 +76,29 @@ class Draft {
       const OriginScope origin(node->origin);
       Values operands;
       for (const Value& operand : node->operands) operands.push_back(copy_of(operand));
-      if (node->op == Op::Check) flags.push_back(operands[1]);
-      copies[node] = node->op == Op::Check ? operands[0] : with_operands(*node, operands);
+      copies[node] = with_operands(*node, operands);
     }
     for (const Value& x : results_) results.push_back(copy_of(x));
+    for (const Value& x : flags_) flags.push_back(copy_of(x));
     results = finish(parameters, std::move(results), flags);
     return std::make_shared<Graph>(
         Graph{{parameters.begin(), parameters.end()}, {results.begin(), results.end()}});
   }
 
  private:
-  Values results_;
+  Values results_, checks_, flags_;
   std::unordered_set<const Node*> inside_;
-  std::vector<const Node*> nodes_, checks_;
+  std::vector<const Node*> nodes_;
 };
 
 Value no_flag() { return constant(0, DType::Bool); }
 
 // `all` are some results, and then a flag for each of `checks`.
-Values checked(const Values& all, const std::vector<const Node*>& checks) {
+Values checked(const Values& all, const Values& checks) {
   Values results = all.slice(0, all.size() - std::ssize(checks));
   for (int64_t i = 0; i < std::ssize(checks); ++i) {
     const OriginScope origin(checks[i]->origin);
-    for (Value& x : results)
-      x = check(x, all[results.size() + i], checks[i]->as<attr::Check>().violation);
+    check(all[results.size() + i], checks[i]->as<attr::Check>());
   }
   return results;
 }
@@ -138,7 +142,7 @@ Values while_loop(const Values& initial, const std::function<Value(const Values&
   });
 
   Values operands = initial, arguments = state, captured;
-  for (size_t i = 0; i < turn.checks().size(); ++i) {
+  for (int64_t i = 0; i < turn.checks().size(); ++i) {
     operands.push_back(no_flag());
     arguments.push_back(make(Op::Parameter, DType::Bool, {}));
   }
@@ -170,14 +174,14 @@ Values branch(const Value& condition, const std::function<Values()>& if_true,
   };
   TPU_REQUIRE(std::ranges::equal(yes.results(), no.results(), same_type),
               "the two sides of a branch must give values of the same dtypes and sizes");
-  if (yes.results().empty()) return {};
+  if (yes.results().empty() && yes.checks().empty() && no.checks().empty()) return {};
   Values operands{as_flag(condition)};
   std::unordered_set<const Node*> known{operands[0].node()};
   yes.capture(operands, known);
   no.capture(operands, known);
 
-  std::vector<const Node*> checks = yes.checks();
-  checks.insert(checks.end(), no.checks().begin(), no.checks().end());
+  Values checks = yes.checks();
+  checks.append(no.checks());
   const auto side = [&](const Draft& draft, size_t before, size_t after) {
     return draft.close(operands,
                        [&](const Values& /*parameters*/, Values results, const Values& flags) {

@@ -3,7 +3,9 @@
 #include <thread>
 
 #include "host/machine.h"
+#include "host/memory.h"
 #include "host/settings.h"
+#include "ir/build/builder.h"
 #include "lower/expand.h"
 #include "platform/cpu/block_cache.h"
 #include "platform/cpu/convolution.h"
@@ -11,6 +13,16 @@
 #include "platform/cpu/kernel_calls.h"
 
 namespace tpu::platform {
+namespace {
+
+// XLA means to hand a product of narrow floats to a library. If it then simplifies the product into
+// one that the library does not take, the program fails as it runs.
+ir::Value widen_product(const ir::Node& node, const ir::Values& operands) {
+  if (operands[0].dtype() == node.dtype) return {};
+  return with_operands(node, {convert(operands[0], node.dtype), convert(operands[1], node.dtype)});
+}
+
+}  // namespace
 
 pjrt::Options Cpu::prepare(const pjrt::Plugin& plugin) {
   cache_large_blocks_of(plugin.path());
@@ -36,6 +48,7 @@ lower::Passes Cpu::passes() const {
   own.insert(own.end(),
              {flash_.long_attention_pass(/*for_tpu=*/false),
               rewriting("expand-ragged-products", ir::Op::RaggedMatmul, expand_ragged_matmul),
+              rewriting("widen-products", ir::Op::Matmul, widen_product),
               {"limit-fusion", limit_fusion},
               rewriting("separate-updates", separate_update)});
   return between_common_passes(own);
@@ -63,19 +76,29 @@ Hash Cpu::fingerprint() const { return Hash().add(has_kernels_).add(host::cpu_de
 // The plugin allocates once a program has its inputs. A failure would then take those with it, if
 // the system did not kill the process first.
 void Cpu::require_memory(int64_t bytes, const std::function<void()>& finish_work) const {
-  constexpr int64_t kNegligibleBytes = 256 << 20;
-  const auto free_bytes = [] {
-    const host::HostMemory memory = host::host_memory();
-    return memory.total == 0 ? INT64_MAX : memory.available + memory.free_swap;
-  };
-  if (bytes <= kNegligibleBytes || bytes <= free_bytes()) return;
-  finish_work();
-  release_cached_blocks();
-  if (const int64_t free = free_bytes(); bytes > free) {
-    throw Error(ErrorKind::OutOfMemory,
-                str("device \"tpu\" is out of memory: a program needs ", bytes >> 20,
-                    " MB more, and the host has ", free >> 20, " MB free"));
+  // Asking takes as long as touching a megabyte. The reserve is for reporting the error.
+  constexpr int64_t kMostCredit = 128 << 20, kReserve = 32 << 20;
+  if (credit_.fetch_sub(bytes) >= bytes) return;
+  // Blocks are rounded up, and kernels take scratch memory of their own.
+  const int64_t needed = bytes + std::min(bytes / 8, kMostCredit) + kReserve;
+  int64_t free = host::host_memory().available - kMostCredit - 3 * promised_;
+  if (needed > free) {
+    finish_work();
+    promised_ = 0;
+    free = host::host_memory().available;
   }
+  if (needed > free) {
+    release_cached_blocks();
+    host::release_free_heap();
+    free = host::host_memory().available;
+  }
+  credit_ = std::clamp<int64_t>((free - needed) / 2, 0, kMostCredit);
+  if (needed > free) {
+    throw Error(ErrorKind::OutOfMemory,
+                str("device \"tpu\" is out of memory: it needs ", needed >> 20,
+                    " MB more, and the host lets this process have ", free >> 20, " MB more"));
+  }
+  promised_ = std::max(promised_.load(), bytes);
 }
 
 void Cpu::release_cached_memory() const { release_cached_blocks(); }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <map>
 
 #include "platform/platform.h"
@@ -30,6 +31,9 @@ class Cpu final : public Platform {
  private:
   FlashKernels& flash_;
   bool has_kernels_;
+  // The bytes that may be taken before the host is asked again, and those that programs in flight
+  // may be yet to take.
+  mutable std::atomic<int64_t> credit_{0}, promised_{0};
 };
 
 }  // namespace tpu::platform

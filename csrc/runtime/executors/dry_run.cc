@@ -40,10 +40,12 @@ std::vector<Value> known_values(const shapes::Trace& trace,
       const Data& given = data_of(*input++);
       value = given.source == Data::Source::StandIn
                   ? given.known()
-                  : make_data(given.allocation(), node->dtype, node->shape, given.pending_checks);
+                  : make_data(given.allocation(), node->dtype, node->shape);
       continue;
     }
-    if (node->op == ir::Op::Collective || !is_small(Value(node).bytes())) continue;
+    if (node->op == ir::Op::Collective || node->op == ir::Op::Check ||
+        !is_small(Value(node).bytes()))
+      continue;
     ir::Values operands;
     for (const int32_t operand : trace.operands(at)) operands.push_back(known[operand]);
     if (!std::ranges::all_of(operands, &Value::operator bool)) continue;
@@ -131,7 +133,7 @@ std::shared_ptr<const DryRun::Program> DryRun::program(int64_t index) {
 
 Value DryRun::stand_in(Device& device, ir::DType dtype, const ir::Dims& shape, Value known) {
   Value value = make_data(std::make_shared<Allocation>(pjrt::Buffer(), device, dtype, shape), dtype,
-                          shape, {}, Data::Source::StandIn);
+                          shape, Data::Source::StandIn);
   data_of(value.node()).set_known(std::move(known));
   return value;
 }

@@ -10,6 +10,7 @@
 
 #include "collectives/group.h"
 #include "pjrt/plugin.h"
+#include "runtime/launch.h"
 #include "shapes/trace.h"
 
 namespace tpu::runtime {
@@ -45,6 +46,8 @@ class Prepared {
   virtual std::vector<ir::Value> launch(const std::vector<bool>& donatable) = 0;
 
   std::exception_ptr failure;
+  // Null in a dry run.
+  LaunchPtr launched;
 };
 
 class Executor {
@@ -63,7 +66,7 @@ class Executor {
 
   // Throws if tensors have no values that the host could see.
   virtual void require_values() const {}
-  // Has `value` computed though no tensor holds it, for the sake of its checks or its collectives.
+  // Has `value` computed though no tensor holds it, for the sake of its effects.
   virtual void keep(Device& device, ir::Value value) = 0;
   // The two scalars of a random op's key, low word first. `next` advances the generator.
   virtual ir::Values random_key(std::function<uint64_t()> next) = 0;

@@ -1,6 +1,5 @@
 #include "runtime/executors/invocation.h"
 
-#include "runtime/pending_checks.h"
 #include "runtime/transfer.h"
 
 namespace tpu::runtime {
@@ -57,9 +56,7 @@ void Invocation::upload_scalars() {
 
 void Invocation::require_memory() const {
   const platform::Backend& backend = runtime_.backend();
-  backend.platform->require_memory(program_.peak_bytes, [this] {
-    if (const LaunchPtr newest = device_.queue.newest()) newest->await();
-  });
+  runtime::require_memory(device_, program_.peak_bytes);
   // The plugin refuses one block safely. But it cannot know that several belong together.
   if (program_.schedule.steps.size() == 1 || !backend.has_memory_limit) return;
   const auto limit = backend.client.memory_limit(runtime_.pjrt_device(device_.index));
@@ -139,22 +136,22 @@ std::vector<Value> Invocation::launch(const std::vector<bool>& donatable) {
   if (!selection_.symbol_values.empty()) ++metrics.padded_executions;
   metrics.collectives += std::ssize(trace_.collectives());
 
-  const auto launched = std::make_shared<Launch>(selection_.program, std::move(parts_),
-                                                 nodes_at(trace_, trace_.checks()));
+  launched = std::make_shared<Launch>(selection_.program, std::move(parts_),
+                                      nodes_at(trace_, trace_.checks()));
   device_.queue.push(launched);
   if (latest_with_collectives_) {
     runtime_.agreement.yield_to([launch = std::weak_ptr(launched)] {
       if (const LaunchPtr running = launch.lock()) running->settle();
     });
   }
-  std::vector<PendingChecks> checks = checks_of_outputs(trace_, request_.inputs, launched);
   std::vector<Value> results(trace_.outputs().size());
   for (size_t i = 0; i < results.size(); ++i) {
     const Value& output = trace_.outputs()[i];
     if (!made_[i]) continue;
-    results[i] = make_data(std::make_shared<Allocation>(std::move(made_[i]), device_,
-                                                        output.dtype(), program_.outputs[i].shape),
-                           output.dtype(), output.shape(), std::move(checks[i]));
+    results[i] =
+        make_data(std::make_shared<Allocation>(std::move(made_[i]), device_, output.dtype(),
+                                               program_.outputs[i].shape),
+                  output.dtype(), output.shape(), Data::Source::Program, launched->number());
   }
   device_.memory.borrow(program_.temporary_bytes);
   return results;

@@ -15,7 +15,7 @@ void Runner::keep(Device& device, Value value) {
 }
 
 Value Runner::upload(Device& device, const void* source, ir::DType dtype, const ir::Dims& shape) {
-  return make_data(allocate_from_host(device, source, dtype, shape), dtype, shape, {},
+  return make_data(allocate_from_host(device, source, dtype, shape), dtype, shape,
                    Data::Source::Host);
 }
 
@@ -47,7 +47,7 @@ Value Runner::exchange(Device& device, collectives::Group& group, const std::vec
   device.queue.push(std::make_shared<Launch>(program, std::move(parts)));
   const ir::Dims& shape = program->outputs[0].shape;
   return make_data(std::make_shared<Allocation>(std::move(buffers[0]), device, x.dtype(), shape),
-                   x.dtype(), shape, data_of(x.node()).pending_checks);
+                   x.dtype(), shape);
 }
 
 pjrt::Execution Runner::execute(const programs::Block& block, const Device& device,

@@ -9,6 +9,7 @@
 #include "torch/device/guard.h"
 #include "torch/dispatch/recording.h"
 #include "torch/tensor/convert.h"
+#include "torch/tensor/operation.h"
 #include "torch/tensor/view.h"
 
 namespace tpu::distributed {
@@ -228,7 +229,7 @@ class Backend final : public c10d::Backend {
               const std::function<void(const Collectives&)>& body) {
     const c10::DeviceIndex device =
         device_of(name, outputs, inputs, type != OpType::COALESCED && type != OpType::ALLREDUCE);
-    const ir::OriginScope origin(name);
+    const device::Operation operation(name, device, outputs.size() == 1 ? outputs.data() : nullptr);
     ++calls_;
     device::translate_errors(
         [&] {

@@ -12,6 +12,7 @@
 #include "torch/dispatch/call.h"
 #include "torch/tensor/allocator.h"
 #include "torch/tensor/convert.h"
+#include "torch/tensor/operation.h"
 #include "torch/tensor/view.h"
 
 namespace tpu::device {
@@ -112,6 +113,8 @@ struct CompiledGraph::Specialisation {
   std::optional<runtime::Function> function;
   // Storages are numbered: those of the inputs, and then these new ones.
   std::vector<size_t> new_bytes, written;
+  // For each of those that are written, an input over it if there is one.
+  std::vector<size_t> written_inputs;
   std::vector<Output> outputs;
   // The inputs that were donated to a kernel, and what reading them then throws.
   std::vector<std::pair<size_t, std::exception_ptr>> donated;
@@ -146,7 +149,7 @@ struct CompiledGraph::Specialisation {
               : Output{output});
     }
 
-    std::vector<Value> results;
+    std::vector<runtime::Function::Result> results;
     std::vector<bool> overwritten;
     for (size_t i = 0; i < storages.all.size(); ++i) {
       const std::exception_ptr failure = slot_of(storages.all[i]).failure();
@@ -158,17 +161,30 @@ struct CompiledGraph::Specialisation {
       if (failure) donated.emplace_back(i, failure);
       if (failure || !overwritten.back()) continue;
       written.push_back(i);
-      results.push_back(value);
+      const bool is_update = !is_new && placeholders[i];
+      results.push_back({value, is_update
+                                    ? reinterpret(placeholders[i], value.dtype(), value.numel())
+                                    : Value()});
+      const auto is_over = [&](const c10::IValue& x) {
+        return x.isTensor() && x.toTensor().storage().is_alias_of(storages.all[i]);
+      };
+      written_inputs.push_back(std::ranges::find_if(stand_ins, is_over) - stand_ins.begin());
     }
-    function.emplace(device, std::move(placeholders), overwritten, results, capture, flags);
+    function.emplace(device, std::move(placeholders), overwritten, std::move(results), capture,
+                     flags);
   }
 
-  Operands call(std::vector<c10::Storage> storages) const {
+  Operands call(const Operands& inputs, std::vector<c10::Storage> storages) const {
+    Operation operation("torch.compile", device);
     std::vector<runtime::Slot*> arguments, results;
     for (const c10::Storage& storage : storages) arguments.push_back(&slot_of(storage));
     for (const size_t bytes : new_bytes) storages.push_back(new_storage(bytes, device));
     for (const size_t i : written) results.push_back(&slot_of(storages[i]));
-    function->call(arguments, results);
+    for (const runtime::Slot* argument : arguments) operation.depend_on(argument->doubt());
+    operation.depend_on(function->call(arguments, results, operation.doubt()));
+    for (size_t i = 0; i < results.size(); ++i)
+      operation.mark(*results[i],
+                     function->can_drop(i) ? &inputs[written_inputs[i]].toTensor() : nullptr);
     for (const auto& [i, failure] : donated) slot_of(storages[i]).spoil(failure);
     Operands returned;
     for (const Output& output : outputs)
@@ -203,36 +219,10 @@ Operands CompiledGraph::call(Operands inputs, const Body& body) {
     if (specialisations_.find(key) == nullptr) specialisations_.find_or_add(key, evicted) = chosen;
     lock.unlock();
   }
-  Operands outputs = chosen->call(std::move(storages.all));
+  Operands outputs = chosen->call(inputs, std::move(storages.all));
   if (runtime::Runtime::get().eager_mode() == EagerMode::DeferNeverAndLaunchBlocking)
     runtime::synchronize(chosen->device);
   return outputs;
-}
-
-std::string export_stablehlo(const Operands& inputs, const Body& body) {
-  const runtime::Capture capture;
-  ir::Graph graph;
-  Operands stand_ins;
-  for (const c10::IValue& input : inputs) {
-    const Tensor& x = input.toTensor();
-    graph.parameters.push_back(
-        make(ir::Op::Parameter, to_dtype(x.scalar_type()), to_dims(x.sizes())));
-    stand_ins.emplace_back(to_tensor(graph.parameters.back(), -1));
-  }
-  for (const c10::IValue& output : body(stand_ins))
-    graph.results.push_back(read(output.toTensor()));
-  TORCH_CHECK_NOT_IMPLEMENTED(
-      capture.keys.empty(),
-      "export_stablehlo cannot export random numbers; call eval() on the model first");
-  graph = ir::rewrite(graph, [](const ir::Node& node, const ir::Values& operands) {
-    TORCH_CHECK_NOT_IMPLEMENTED(node.op != ir::Op::Data,
-                                "export_stablehlo met a tensor that is not a parameter, a buffer "
-                                "or an argument. Make it one");
-    if (node.op == ir::Op::Scalar)
-      return make(ir::Op::Constant, node.dtype, {}, {}, node.attributes);
-    return node.op == ir::Op::Check ? operands[0] : Value();
-  });
-  return runtime::Runtime::get().platforms.tpu().to_stablehlo(graph, {});
 }
 
 }  // namespace tpu::device

@@ -31,7 +31,4 @@ class CompiledGraph {
   RecentMap<Hash, std::shared_ptr<const Specialisation>> specialisations_;
 };
 
-// For a TPU. Its parameters are the tensors of `inputs`, and all numbers are constants.
-std::string export_stablehlo(const Operands& inputs, const Body& body);
-
 }  // namespace tpu::device

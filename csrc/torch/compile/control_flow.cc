@@ -3,10 +3,10 @@
 #include <ATen/ops/empty_like.h>
 
 #include "ir/build/math.h"
-#include "runtime/cut.h"
 #include "runtime/executors/executor.h"
 #include "torch/dispatch/call.h"
 #include "torch/tensor/allocator.h"
+#include "torch/tensor/operation.h"
 #include "torch/tensor/view.h"
 
 namespace tpu::device {
@@ -16,7 +16,7 @@ using namespace ir;
 using at::Tensor;
 
 // The thread's executor while a body is recorded. As in a capture, nothing is pending and nothing
-// can be read; but keys and checks belong to the executor around it.
+// can be read; but keys belong to the executor around it, and checks to the region.
 class RegionRecorder final : public runtime::Executor {
  public:
   // `turn` counts the turns of a loop. A trial only finds the sizes of results, and draws no keys.
@@ -24,11 +24,15 @@ class RegionRecorder final : public runtime::Executor {
       : Executor(false, current().is_dry),
         turn_(std::move(turn)),
         is_trial_(is_trial),
+        checks_(CheckSink::current()),
         outer_(current()),
         previous_(install(this)) {}
   ~RegionRecorder() override { install(previous_); }
 
-  void keep(runtime::Device& /*device*/, Value value) override { kept.push_back(std::move(value)); }
+  void keep(runtime::Device& /*device*/, Value value) override {
+    TPU_REQUIRE(value->op == Op::Check, "a loop or a branch cannot hold a collective");
+    checks_.add(std::move(value));
+  }
 
   Values random_key(std::function<uint64_t()> next) override {
     Values key = is_trial_ ? key_words(0) : outer_.random_key(std::move(next));
@@ -57,8 +61,6 @@ class RegionRecorder final : public runtime::Executor {
     refuse();
   }
 
-  Values kept;
-
  private:
   [[noreturn]] static void refuse() {
     fail("a tensor's values are needed on the host, which a loop or a branch cannot give");
@@ -66,6 +68,7 @@ class RegionRecorder final : public runtime::Executor {
 
   Value turn_;
   bool is_trial_;
+  CheckSink& checks_;
   Executor& outer_;
   Executor* previous_;
 };
@@ -107,28 +110,22 @@ std::vector<Value> contents_of(const Operands& operands) {
   return contents;
 }
 
-// Calls the bodies of one op. An assertion in a body has no result that would carry it out of the
-// region, so each region has one more, its token.
+// Calls the bodies of one op.
 class Bodies {
  public:
-  Bodies(const char* op, Operands inputs) : op_(op), inputs_(std::move(inputs)) {}
+  Bodies(const char* op, c10::DeviceIndex device, Operands inputs)
+      : op_(op), operation_(op, device), inputs_(std::move(inputs)) {}
 
-  // `values` stand for the tensors among the inputs. `token` comes to depend on the assertions.
-  Operands call(const Body& body, const Values& values, const Value& turn, Value& token) {
+  // `values` stand for the tensors among the inputs.
+  Operands call(const Body& body, const Values& values, const Value& turn) const {
     const RegionRecorder recorder(turn, false);
-    Operands results = on_stand_ins(body, values);
-    for (const Value& assertion : recorder.kept) token = after(token, assertion);
-    has_assertions_ = has_assertions_ || !recorder.kept.empty();
-    return results;
-  }
-
-  Operands try_out(const Body& body, const Values& values) const {
-    const RegionRecorder recorder({}, true);
     return on_stand_ins(body, values);
   }
 
-  void keep_assertions(c10::DeviceIndex device, const Value& token) const {
-    if (has_assertions_) runtime::keep(device, token);
+  Operands try_out(const Body& body, const Values& values) const {
+    CheckList ignored;
+    const RegionRecorder recorder({}, true);
+    return on_stand_ins(body, values);
   }
 
  private:
@@ -146,8 +143,8 @@ class Bodies {
   }
 
   const char* op_;
+  Operation operation_;
   Operands inputs_;
-  bool has_assertions_ = false;
 };
 
 // Where the row of this turn begins.
@@ -167,43 +164,36 @@ Value row_of(const Value& x, const Value& turn) {
 
 Operands record_branch(const Tensor& condition, const Body& if_true, const Body& if_false,
                        const Operands& inputs) {
-  Bodies bodies("cond", inputs);
+  Bodies bodies("cond", condition.device().index(), inputs);
   const Values values = values_of(inputs);
   Operands examples;
   const auto side = [&](const Body& body) {
-    Value token = constant(0, DType::Bool);
-    examples = bodies.call(body, values, {}, token);
-    return joined(values_of(examples), {token});
+    examples = bodies.call(body, values, {});
+    return values_of(examples);
   };
   const Values results =
       branch(read(condition), [&] { return side(if_true); }, [&] { return side(if_false); });
-  bodies.keep_assertions(condition.device().index(), results.back());
   return like(std::move(examples), results);
 }
 
 Operands record_while_loop(const Body& condition, const Body& body, const Operands& initial,
                            const Operands& others) {
   const Operands inputs = joined(initial, others);
-  Bodies bodies("while_loop", inputs);
+  Bodies bodies("while_loop", common_device(inputs, "while_loop").index(), inputs);
   const Values first = values_of(initial), fixed = values_of(others);
   const auto arguments = [&](const Values& state) {
     return joined(state.slice(0, first.size()), fixed);
   };
-  // The count of the turns is also the token.
+  // The state ends with the count of the turns.
   const Values last = while_loop(
       joined(first, {constant(0, DType::U32)}),
       [&](const Values& state) {
-        Value token = state.back();
-        const Operands flag = bodies.call(condition, arguments(state), state.back(), token);
-        const Value goes_on = read(flag.at(0).toTensor());
-        return token.node() == state.back().node() ? goes_on : after(goes_on, token);
+        return read(bodies.call(condition, arguments(state), state.back()).at(0).toTensor());
       },
       [&](const Values& state) {
-        Value token = state.back() + 1;
-        const Values next = values_of(bodies.call(body, arguments(state), state.back(), token));
-        return joined(next, {token});
+        const Values next = values_of(bodies.call(body, arguments(state), state.back()));
+        return joined(next, {state.back() + 1});
       });
-  bodies.keep_assertions(common_device(inputs, "while_loop").index(), last.back());
   return like(initial, last);
 }
 
@@ -217,7 +207,7 @@ Operands record_scan(const Body& body, const Operands& initial, const Operands& 
                 " rows in every tensor, but got ", x.toTensor().size(0));
     first_rows.emplace_back(x.toTensor().select(0, 0));
   }
-  Bodies bodies("scan", joined(joined(initial, first_rows), others));
+  Bodies bodies("scan", device, joined(joined(initial, first_rows), others));
   const Values first = values_of(initial), tables = values_of(rows), fixed = values_of(others);
   const auto arguments = [&](const Values& state, const Value& turn) {
     Values values = state.slice(0, first.size());
@@ -225,7 +215,7 @@ Operands record_scan(const Body& body, const Operands& initial, const Operands& 
     return joined(values, fixed);
   };
 
-  // The state is what is carried, the stacks and the token. A trial tells the sizes of the stacks.
+  // The state is what is carried and the stacks. A trial tells the sizes of the stacks.
   Operands results = bodies.try_out(body, arguments(first, constant(0, DType::S32)));
   Values state = first;
   for (const Value& row : values_of({results.begin() + std::ssize(initial), results.end()})) {
@@ -233,15 +223,12 @@ Operands record_scan(const Body& body, const Operands& initial, const Operands& 
     shape[0] = turns;
     state.push_back(zeros(shape, row.dtype()));
   }
-  state.push_back(constant(0, DType::Bool));
   state = for_loop(turns, state, [&](const Value& turn, const Values& now) {
-    Value token = now.back();
-    Values next = values_of(bodies.call(body, arguments(now, turn), turn, token));
+    Values next = values_of(bodies.call(body, arguments(now, turn), turn));
     for (int64_t i = first.size(); i < next.size(); ++i)
       next[i] = dynamic_update(now[i], unsqueeze(next[i], 0), row_start(turn, now[i].rank()));
-    return joined(next, {token});
+    return next;
   });
-  bodies.keep_assertions(device, state.back());
 
   Operands outputs = like(initial, state);
   int64_t stack = first.size();

@@ -3,6 +3,7 @@
 #include "torch/device/guard.h"
 
 #include <c10/core/impl/DeviceGuardImplInterface.h>
+#include <c10/util/ScopeExit.h>
 
 #include <chrono>
 #include <future>
@@ -20,6 +21,7 @@ using Clock = std::chrono::steady_clock;
 
 thread_local c10::DeviceIndex current = 0;
 thread_local std::array<c10::StreamId, runtime::kMostDevices> current_streams{};
+thread_local bool hides_devices = false;
 std::atomic<c10::StreamId> next_stream{1};
 
 // Recording cuts the graph only if the event is timed. Otherwise the cut waits until somebody
@@ -38,7 +40,8 @@ class Event {
   void wait() {
     if (!launch()) return;
     host::interruptibly([this] { launch()->await(); });
-    launch()->throw_if_unreported();
+    runtime::Runtime::get().device(device_).queue.raise_failure();
+    runtime::Runtime::get().errors.raise_unreported(device_, launch()->number());
   }
   Clock::time_point time() const { return time_.get(); }
 
@@ -65,7 +68,7 @@ c10::Stream stream(c10::Device device, c10::StreamId id) {
 struct Guard final : c10::impl::DeviceGuardImplInterface {
   c10::DeviceType type() const override { return kTpu; }
   c10::DeviceIndex deviceCount() const noexcept override {
-    return static_cast<c10::DeviceIndex>(device_count());
+    return static_cast<c10::DeviceIndex>(hides_devices ? 0 : device_count());
   }
   c10::Device getDevice() const override { return {kTpu, current_device()}; }
   void setDevice(c10::Device device) const override { current = resolve_device(device.index()); }
@@ -152,6 +155,12 @@ c10::DeviceIndex resolve_device(c10::DeviceIndex index) {
               device_count(),
               " device(s). On the CPU platform, TORCH_TPU_CPU_DEVICES sets how many there are");
   return runtime::Runtime::get().numbering.indices().own < 0 ? index : current_device();
+}
+
+void without_devices(void (*body)()) {
+  hides_devices = true;
+  const auto reveal = c10::make_scope_exit([] { hides_devices = false; });
+  body();
 }
 
 void register_guard() { c10::impl::registerDeviceGuard(kTpu, new Guard); }

@@ -12,4 +12,7 @@ c10::DeviceIndex current_device();
 // such device.
 c10::DeviceIndex resolve_device(c10::DeviceIndex index);
 
+// While `body` runs, PyTorch counts no devices on this thread.
+void without_devices(void (*body)());
+
 }  // namespace tpu::device

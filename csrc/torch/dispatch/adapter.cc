@@ -6,6 +6,7 @@
 #include "torch/dispatch/recording.h"
 #include "torch/dispatch/registration.h"
 #include "torch/tensor/convert.h"
+#include "torch/tensor/operation.h"
 
 namespace tpu::device {
 namespace {
@@ -41,9 +42,15 @@ class Adapter final : public c10::OperatorKernel {
 
   void operator()(const c10::OperatorHandle& /*op*/, c10::DispatchKeySet /*keys*/,
                   c10::Stack* stack) {
-    const ir::OriginScope origin(name_.c_str());
     Call call(name_.c_str(), form_, torch::jit::last(*stack, argument_count_), result_count_);
-    translate_errors([&] { kernel_(call); }, name_);
+    translate_errors(
+        [&] {
+          const bool updates = form_ == Form::InPlace && call.argument(0).isTensor();
+          const Operation operation(name_.c_str(), call.device(),
+                                    updates ? &call.argument(0).toTensor() : nullptr);
+          kernel_(call);
+        },
+        name_);
     Call::Returns returns = call.take_returns();
     torch::jit::drop(*stack, argument_count_);
     for (c10::IValue& result : returns) stack->push_back(std::move(result));

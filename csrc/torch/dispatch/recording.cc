@@ -4,7 +4,6 @@
 #include <torch/csrc/autograd/autograd.h>
 #include <torch/csrc/autograd/engine.h>
 
-#include "host/interrupt.h"
 #include "runtime/cut.h"
 #include "runtime/runtime.h"
 #include "torch/device/guard.h"
@@ -40,7 +39,25 @@ class ThreadIdentity {
   std::array<std::pair<int, runtime::Recorder>, 64> passes_{};
 };
 
+std::atomic<bool> autograd_has_threads{true};
+
 }  // namespace
+
+BackwardOnThisThread::BackwardOnThisThread()
+    : was_enabled_(c10::AutogradState::get_tls_state().get_multithreading_enabled()) {
+  static std::once_flag first;
+  std::call_once(first, [] {
+    if (runtime::Runtime::get().started()) return;
+    autograd_has_threads = false;
+    without_devices(
+        [] { torch::autograd::Engine::get_default_engine().initialize_device_threads_pool(); });
+  });
+  c10::AutogradState::get_tls_state().set_multithreading_enabled(false);
+}
+
+BackwardOnThisThread::~BackwardOnThisThread() {
+  c10::AutogradState::get_tls_state().set_multithreading_enabled(was_enabled_);
+}
 
 runtime::Recorder identify_recorder() {
   thread_local ThreadIdentity identity;
@@ -48,20 +65,12 @@ runtime::Recorder identify_recorder() {
 }
 
 void finish_op(c10::DeviceIndex device, uint32_t op) {
-  // The end of a backward pass is a cut: there the activations are gone, and a training loop
-  // that reads nothing still falls into the same programs.
-  thread_local int watched_pass = -1;
-  const int pass = torch::autograd::get_current_graph_task_id();
-  if (pass >= 0 && std::exchange(watched_pass, pass) != pass) {
-    // Python handles signals on the thread that waits for the pass, so this one just lets it go.
-    torch::autograd::Engine::get_default_engine().queue_callback(
-        [recorder = identify_recorder()] { host::unless_interrupted([=] { cut_all(recorder); }); });
-  }
   translate_errors([&] { runtime::finish_op(device, op); });
 }
 
 // Each takes its tasks in order, so it is enough to give it one that holds nothing of Python's.
 void wait_for_autograd_threads() {
+  if (!autograd_has_threads) return;
   const c10::InferenceMode inference(false);
   for (int device = 0; device < device_count(); ++device) {
     const at::Tensor x =

@@ -16,6 +16,20 @@ runtime::Recorder identify_recorder();
 // started.
 void cut_all(runtime::Recorder recorder);
 
+// While one lives, a backward pass runs on the thread that asks for it. Recording needs no thread
+// for each device, and once those exist, autograd refuses to work in the children of a fork. So
+// unless the runtime has started before the first pass, they are never made.
+class BackwardOnThisThread {
+ public:
+  BackwardOnThisThread();
+  BackwardOnThisThread(const BackwardOnThisThread&) = delete;
+  BackwardOnThisThread& operator=(const BackwardOnThisThread&) = delete;
+  ~BackwardOnThisThread();
+
+ private:
+  bool was_enabled_;
+};
+
 // Autograd's threads let go of a backward pass after its caller has gone on, and need Python's lock
 // for that. If Python has begun to exit by then, the process aborts. Call this without the lock.
 void wait_for_autograd_threads();

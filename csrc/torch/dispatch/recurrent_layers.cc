@@ -15,6 +15,7 @@
 #include "torch/dispatch/registration.h"
 #include "torch/ops/recurrent.h"
 #include "torch/tensor/convert.h"
+#include "torch/tensor/operation.h"
 #include "torch/tensor/view.h"
 
 namespace tpu::device {
@@ -40,7 +41,7 @@ Tensors record(Cell cell, at::TensorList tensors, const BatchSizes& batch_sizes,
   const c10::Device device = tensors[0].device();
   const at::Tensor sizes =
       batch_sizes.empty() ? at::Tensor() : at::tensor(batch_sizes, c10::kInt).to(device);
-  const ir::OriginScope origin(name_of(cell));
+  const Operation operation(name_of(cell), device.index());
   Tensors results;
   translate_errors(
       [&] {

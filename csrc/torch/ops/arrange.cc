@@ -2,6 +2,7 @@
 #include <ATen/core/ATen_fwd.h>
 #include <ATen/native/RangeUtils.h>
 #include <ATen/ops/cat_meta.h>
+#include <ATen/ops/stack.h>
 #include <ATen/ops/tril_meta.h>
 #include <ATen/ops/triu_meta.h>
 
@@ -148,6 +149,7 @@ const OpFamily kArrange([] {
   lower("eye.out", [](Call& call, int64_t size) { return eye(call, size, size); });
 
   structured<structured_cat>("cat", cat);
+  lower("_stack", [](at::TensorList tensors, int64_t dim) { return at::stack(tensors, dim); });
   lower("repeat", repeat);
   lower("roll", roll);
   lower("narrow_copy.out", [](const Tensor& self, int64_t dim, int64_t start, int64_t length) {

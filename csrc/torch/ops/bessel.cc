@@ -121,7 +121,31 @@ Value airy(V x) {
   return where(isinf(x), NAN, where(zeta < kNearZero, near, inv_sqrtpi / sqrt(root) * far));
 }
 
+// A periodic window is a symmetric one without its last point.
+Value kaiser_window(int64_t length, bool periodic, double beta,
+                    std::optional<c10::ScalarType> type) {
+  const DType dtype = to_dtype(c10::dtype_or_default(type));
+  TORCH_CHECK(length >= 0,
+              "kaiser_window requires non-negative window_length, got window_length=", length);
+  TORCH_CHECK(is(dtype, kFloat),
+              "kaiser_window expects floating point dtypes, got: ", info(dtype).name);
+  if (length <= 1) return broadcast_to(constant(1, dtype), {length});
+  const Value n = convert(positions(length), wide(dtype)), b = like(n, std::abs(beta));
+  const Value u = 2 * n / size_like(n, periodic ? length : length - 1) - 1;
+  const Value x = b * sqrt(maximum(1 - u * u, 0));
+  return convert(bessel_i<0, true>(x) / bessel_i<0, true>(b) * exp(x - b), dtype);
+}
+
 const OpFamily kBessel([] {
+  constexpr double kUsualBeta = 12;
+  lower("kaiser_window", [](int64_t length, std::optional<c10::ScalarType> type) {
+    return kaiser_window(length, true, kUsualBeta, type);
+  });
+  lower("kaiser_window.periodic",
+        [](int64_t length, bool periodic, std::optional<c10::ScalarType> type) {
+          return kaiser_window(length, periodic, kUsualBeta, type);
+        });
+  lower("kaiser_window.beta", kaiser_window);
   arithmetic<structured_special_bessel_j0>("special_bessel_j0", bessel_j<0>);
   arithmetic<structured_special_bessel_j1>("special_bessel_j1", bessel_j<1>);
   arithmetic<structured_special_bessel_y0>("special_bessel_y0", bessel_y<0>);

@@ -52,7 +52,10 @@ Value add(V a, V b) {
   return reshape(update(whole, convert(added, sum.dtype()), start), a.shape());
 }
 
-Value checked_divisor(V b) { return check(b, b == 0, Violation::DivisionByZero); }
+Value checked_divisor(V b) {
+  check(b == 0, {Violation::DivisionByZero});
+  return b;
+}
 
 // The remainder with the sign of `a`, as in C.
 Value fmod(V a, V b) { return a % (is(a.dtype(), kInteger) ? checked_divisor(b) : b); }

@@ -77,13 +77,13 @@ Value checked_index(V index, int64_t size, Negative negative) {
   const Value limit = integer_scalar(size, given.dtype());
   const Value position =
       negative == Negative::FromEnd ? where(given < 0, given + limit, given) : given;
-  return check(convert(position, index_dtype(size)), (position < 0) | (position >= limit),
-               Violation::IndexOutOfRange);
+  check((position < 0) | (position >= limit), {Violation::IndexOutOfRange});
+  return convert(position, index_dtype(size));
 }
 
 Value checked_probabilities(V p) {
-  const Value widened = floating(p);
-  return check(widened, ~((p >= 0) & (p <= 1)), Violation::BadProbabilities);
+  check(~((p >= 0) & (p <= 1)), {Violation::BadProbabilities});
+  return floating(p);
 }
 
 Values coordinates_along(V x, int64_t axis, V index) {

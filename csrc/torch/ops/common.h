@@ -1,6 +1,7 @@
 // What the files of lowerings share.
 #pragma once
 
+#include "ir/build/checks.h"
 #include "ir/build/math.h"
 #include "torch/dispatch/lowering.h"
 

@@ -15,7 +15,6 @@
 #include <ATen/ops/minimum_meta.h>
 #include <ATen/ops/ne_meta.h>
 #include <ATen/ops/result_type.h>
-#include "runtime/cut.h"
 #include "torch/ops/common.h"
 
 namespace tpu::ops {
@@ -63,17 +62,15 @@ Value masked_fill(V x, V mask, V fill) {
   TORCH_CHECK(fill.rank() == 0,
               "masked_fill_ only supports a 0-dimensional value tensor, but got tensor with ",
               fill.rank(), " dimension(s).");
-  const bool loses_part = is(fill.dtype(), kComplex) && !is(x.dtype(), kComplex | kBoolean);
-  return where(
-      mask,
-      convert(loses_part ? check(fill, imag(fill) != 0, Violation::BadValue) : fill, x.dtype()), x);
+  if (is(fill.dtype(), kComplex) && !is(x.dtype(), kComplex | kBoolean))
+    check(imag(fill) != 0, {Violation::BadValue});
+  return where(mask, convert(fill, x.dtype()), x);
 }
 
-// No result depends on it, so the next synchronise reports it.
-void assert_true(Call& call, V condition) {
+void assert_true(V condition, std::shared_ptr<const std::string> message) {
   TORCH_CHECK(condition.numel() == 1, "Boolean value of Tensor with ", condition.numel(),
               " values is ambiguous");
-  runtime::keep(call.device(), check(condition, condition == 0, Violation::FailedAssertion));
+  check(condition == 0, {Violation::FailedAssertion, std::move(message)});
 }
 
 const OpFamily kCompare([] {
@@ -92,8 +89,10 @@ const OpFamily kCompare([] {
   lower("equal", [](const Tensor& a, const Tensor& b) {
     return Call::Returns{a.sizes() == b.sizes() && a.eq(b).all().item<bool>()};
   });
-  lower("_assert_async", assert_true);
-  lower("_assert_async.msg", assert_true);
+  lower("_assert_async", [](V condition) { assert_true(condition, nullptr); });
+  lower("_assert_async.msg", [](V condition, std::string_view message) {
+    assert_true(condition, std::make_shared<std::string>(message));
+  });
 
   pointwise<Comparison>("logical_and", [](V a, V b) { return (a != 0) & (b != 0); });
   pointwise<Comparison>("logical_or", [](V a, V b) { return (a != 0) | (b != 0); });

@@ -76,7 +76,8 @@ Value by_transformed_rejection(Draw& draw, V mean, V a, V b, V centre, V log_sca
 
 Value poisson(Call& call, V self, const Generator& generator) {
   Draw draw(call, generator, self.shape());
-  const Value rate = check(floating(self), ~(self >= 0), Violation::BadValue);
+  check(~(self >= 0), {Violation::BadValue});
+  const Value rate = floating(self);
   const Value few = by_inversion(draw, exp(-rate), [&](V k) { return rate / (k + 1); });
   const Value b = 0.931 + 2.53 * sqrt(rate);
   const Value many = by_transformed_rejection(draw, rate, 0.02483 * b - 0.059, b, rate + 0.43,

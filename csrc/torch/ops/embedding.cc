@@ -52,11 +52,10 @@ Values embedding_bag(V table, V indices, V offsets, bool /*by_frequency*/, int64
   if (weights) rows = rows * unsqueeze(widen(weights), 1);
   const int64_t bags = offsets.numel() - (ends_with_total ? 1 : 0);
   const Value item = positions(indices.numel());
-  Value starts = convert(narrow(offsets, 0, 0, bags), item.dtype());
-  starts = check(
-      starts,
+  const Value starts = convert(narrow(offsets, 0, 0, bags), item.dtype());
+  check(
       ((positions(starts, 0) == 0) & (starts != 0)) | (starts > size_like(starts, indices.numel())),
-      Violation::BadValue);
+      {Violation::BadValue});
   const Value owner = convert(search_sorted(starts, item, true), index_dtype(bags)) - 1;
   const Value bag = where(indices == size_like(indices, padding_row), -1, owner);
   const auto gathered = [&](Op combiner, const Dims& shape, V x) {

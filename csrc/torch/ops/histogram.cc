@@ -43,7 +43,8 @@ Interval interval_of(V x, const double* range, double margin) {
                 ", ", range[1], "]");
     span = {like(x, range[0]), like(x, range[1])};
   } else if (x.numel() > 0) {
-    span = {check(amin(x), ~isfinite(x), Violation::BadValue), amax(x)};
+    check(~isfinite(x), {Violation::BadValue});
+    span = {amin(x), amax(x)};
   }
   const Value extra = convert(span.low == span.high, x.dtype()) * margin;
   return {span.low - extra, span.high + extra};

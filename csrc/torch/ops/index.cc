@@ -147,8 +147,8 @@ Value masked_scatter(V x, V mask, V source) {
   const Value chosen = flatten(broadcast_to(mask, x.shape()));
   const Value taken = scan(Op::Add, convert(chosen, index_dtype(x.numel())), 0);
   const Value filled = where(chosen, gather(flatten(source), {0}, {taken - 1}), flatten(x));
-  return check(reshape(filled, x.shape()), taken > size_like(taken, source.numel()),
-               Violation::BadValue);
+  check(taken > size_like(taken, source.numel()), {Violation::BadValue});
+  return reshape(filled, x.shape());
 }
 
 // Each position, as many times as `repeats` says.
@@ -160,9 +160,9 @@ Value repeat_interleave(Call& call, const Tensor& repeats, std::optional<int64_t
       given_total ? *given_total : read_back(call, where(amax(counts < 0), -1, sum(counts)));
   TORCH_CHECK(total >= 0, "repeats can not be negative");
   const Value ends = scan(Op::Add, read(repeats, index_dtype(total)), 0);
-  const Value wrong = amax(read(repeats) < 0) | (sum(read(repeats)) != size_like(counts, total));
-  return check(convert(search_sorted(ends, positions(total), true), counts.dtype()), wrong,
-               Violation::BadValue);
+  check(amax(read(repeats) < 0) | (sum(read(repeats)) != size_like(counts, total)),
+        {Violation::BadValue});
+  return convert(search_sorted(ends, positions(total), true), counts.dtype());
 }
 
 Value masked_select(const Tensor& self, const Tensor& mask) {

@@ -68,8 +68,8 @@ Value singular_pivot(const Lu& lu) { return first_failure(diagonal(lu.factors) =
 
 Lu given_lu(V factors, V pivots) {
   const Value rows = pivots - 1;
-  return {widen(factors), check(rows, (rows < 0) | (rows >= size_like(rows, factors.size(-2))),
-                                Violation::BadValue)};
+  check((rows < 0) | (rows >= size_like(rows, factors.size(-2))), {Violation::BadValue});
+  return {widen(factors), rows};
 }
 
 Value solve(const Lu& lu, V b, bool left, bool of_adjoint) {
@@ -181,9 +181,8 @@ const OpFamily kLinalg([] {
   });
   lower("cholesky_inverse", [](Call& call, V factor, bool upper) {
     const Value a = square_matrix(factor);
-    return column_major(call,
-                        solve_cholesky(identity(a.shape(), a.dtype()),
-                                       check(a, diagonal(a) == 0, Violation::BadValue), upper),
+    check(diagonal(a) == 0, {Violation::BadValue});
+    return column_major(call, solve_cholesky(identity(a.shape(), a.dtype()), a, upper),
                         factor.dtype());
   });
 

@@ -69,8 +69,9 @@ Value grouped_product(V a, V b, V ends, V bias, std::optional<c10::ScalarType> t
   const int64_t length = by_columns ? b.size(1) : b.rank() == 3 ? a.size(0) : b.size(0);
   const Value sizes = ends - extend(ends, 0, 1, -1, constant(0, DType::S32));
   const Value invalid = (sizes < 0) | (ends > size_like(ends, length));
+  check(invalid, {Violation::IndexOutOfRange});
   // The check is not reported until a read, so meanwhile the kernels get something harmless.
-  const Value checked = check(where(amax(invalid), 0, sizes), invalid, Violation::IndexOutOfRange);
+  const Value checked = where(amax(invalid), 0, sizes);
   const auto product = [&](V x, V y) { return ragged_matmul(x, y, checked, matmul_precision()); };
   if (by_columns) return swap_last_axes(product(swap_last_axes(b), swap_last_axes(a)));
   return product(b.rank() == 3 ? a : swap_last_axes(a), b);

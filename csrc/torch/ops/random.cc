@@ -56,9 +56,10 @@ Value multinomial(Call& call, V weights, int64_t samples, bool replacement,
   TORCH_CHECK(weights.size(-1) > 0 && (replacement || samples <= weights.size(-1)),
               "cannot sample n_sample > prob_dist.size(-1) samples without replacement");
   const int64_t axis = weights.rank() - 1;
-  Value p = check(widen(weights), ~((weights >= 0) & (weights < highest(weights.dtype()))),
-                  Violation::BadProbabilities);
-  p = check(p, amax(p, {axis}) == 0, Violation::BadProbabilities);
+  const Value p = widen(weights);
+  check(amax(~((weights >= 0) & (weights < highest(weights.dtype()))), {axis}) |
+            (amax(p, {axis}) == 0),
+        {Violation::BadProbabilities});
 
   if (samples == 1 || !replacement) {
     // The first to finish in a race of exponential clocks.
@@ -97,8 +98,8 @@ Value normal(Call& call, const c10::IValue& centre, const c10::IValue& deviation
   const Value mean = value(centre), spread = value(deviation);
   const Value standard =
       Draw(call, generator, broadcast_shapes(mean.shape(), spread.shape())).normal(dtype);
-  return convert(
-      mean + standard * check(spread, ~(real_part(spread) >= 0), Violation::BadDeviation), dtype);
+  check(~(real_part(spread) >= 0), {Violation::BadDeviation});
+  return convert(mean + standard * spread, dtype);
 }
 
 Value random_leaky_relu(Call& call, V self, const Tensor& noise, const Scalar& low,

@@ -1,5 +1,6 @@
 // Sorting, and what is found by sorting: order statistics, unique elements and searches.
 #include <ATen/ScalarOps.h>
+#include <ATen/ops/isin.h>
 #include <ATen/ops/isin_meta.h>
 #include <ATen/ops/result_type.h>
 #include <ATen/ops/sort_meta.h>
@@ -215,7 +216,13 @@ const OpFamily kSort([] {
   lower("bucketize.Scalar", bucketize);
   structured<structured_isin_Tensor_Tensor>("isin.Tensor_Tensor", isin);
   structured<structured_isin_Tensor_Scalar>("isin.Tensor_Scalar", isin);
-  structured<structured_isin_Scalar_Tensor>("isin.Scalar_Tensor", isin);
+  // PyTorch's meta function gives this form an empty result, and leaves its kernel to resize that.
+  lower("isin.Scalar_Tensor",
+        [](const Scalar& element, const Tensor& tests, bool unique, bool invert) {
+          return at::isin(at::native::wrapped_scalar_tensor(element).to(
+                              tests.device(), at::result_type(tests, element)),
+                          tests, unique, invert);
+        });
 });
 
 }  // namespace

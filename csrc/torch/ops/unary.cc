@@ -143,6 +143,7 @@ const OpFamily kUnary([] {
   structured<Magnitude>("abs", ir::abs);
   pointwise<SameDtype>("nan_to_num", nan_to_num);
   pointwise<SameDtype>("conj_physical.out", ir::conj);
+  pointwise<SameDtype>("conj_physical_", ir::conj);
 
   lower("angle", angle);
   lower("frexp.Tensor_out", frexp);

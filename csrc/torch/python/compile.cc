@@ -3,9 +3,12 @@
 #include <torch/csrc/autograd/python_variable.h>
 
 #include "ir/build/builder.h"
+#include "runtime/runtime.h"
 #include "torch/compile/compiled_graph.h"
 #include "torch/compile/control_flow.h"
+#include "torch/compile/export.h"
 #include "torch/python/bindings.h"
+#include "torch/tensor/operation.h"
 #include "torch/tensor/view.h"
 
 namespace tpu::python {
@@ -64,6 +67,7 @@ std::string export_stablehlo(const py::list& inputs, const py::function& body) {
 
 at::Tensor after(const at::Tensor& x, const at::Tensor& anchor) {
   return without_lock([&] {
+    const device::Operation operation("a recomputation", x.device().index());
     return device::to_tensor(ir::after(device::read(x), device::read(anchor)), x.device().index());
   });
 }
@@ -99,6 +103,7 @@ void bind_compile(py::module_& module) {
       .def("call", call);
   module.def("export_stablehlo", export_stablehlo);
   module.def("after", after);
+  module.def("count_fallback", [] { ++runtime::Runtime::get().diagnostics.metrics.cpu_fallbacks; });
   module.def("record_branch", record_branch);
   module.def("record_while_loop", record_while_loop);
   module.def("record_scan", record_scan);

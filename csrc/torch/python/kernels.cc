@@ -9,6 +9,7 @@
 #include "torch/ops/common.h"
 #include "torch/python/bindings.h"
 #include "torch/tensor/allocator.h"
+#include "torch/tensor/operation.h"
 #include "torch/tensor/view.h"
 
 namespace tpu::python {
@@ -20,8 +21,8 @@ using Types = std::vector<std::pair<c10::ScalarType, std::vector<int64_t>>>;
 
 Tensors record(const char* name, const Tensors& inputs,
                const std::function<ir::Values(const ir::Values&)>& build) {
-  const ir::OriginScope origin(name);
   const c10::DeviceIndex index = device::common_device({c10::IValue(inputs)}, name).index();
+  const device::Operation operation(name, index);
   ir::Values operands;
   for (const Tensor& input : inputs) operands.push_back(device::read(input));
   Tensors outputs;

@@ -1,5 +1,6 @@
 // torch_tpu._C. All of it is private; src/torch_tpu holds the public interface.
 #include <pybind11/stl.h>
+#include <torch/csrc/DynamicTypes.h>
 #include <torch/csrc/Generator.h>
 
 #include "host/interrupt.h"
@@ -11,6 +12,7 @@
 #include "torch/dispatch/recording.h"
 #include "torch/dispatch/registration.h"
 #include "torch/python/bindings.h"
+#include "torch/tensor/addresses.h"
 
 namespace tpu::python {
 namespace {
@@ -44,27 +46,53 @@ void register_backend(std::map<std::string, std::string> plugins,
   device::register_backend();
 }
 
+// No read is left to raise these.
+void print_unreported_errors() {
+  const auto print = [](const std::exception& error) {
+    std::fprintf(stderr,
+                 "torch_tpu: this error was never raised, as nothing was read after it: %s\n",
+                 error.what());
+  };
+  const auto attempt = [&](const auto& action) {
+    try {
+      action();
+    } catch (const std::exception& error) {
+      print(error);
+    }
+  };
+  Runtime& runtime = Runtime::get();
+  for (int device = 0; device < device::device_count(); ++device) {
+    if (!host::was_ever_interrupted()) attempt([&] { runtime::cut_checks(device); });
+    attempt([&] { runtime.device(device).queue.drain(); });
+  }
+  attempt([&] { std::ranges::for_each(runtime.errors.take_unreported(), print); });
+}
+
 // XLA's threads must be idle before the C++ runtime is torn down under them. Work that the user
 // interrupted is not waited for: the process then leaves once Python has, and tears nothing down.
 void shut_down() {
   Runtime::get().diagnostics.reports.set_listener(nullptr);
   if (!Runtime::get().started() || Runtime::get().in_bad_fork()) return;
   device::wait_for_autograd_threads();
-  bool busy = host::has_detached_work();
+  bool is_running = false;
   for (int device = 0; device < device::device_count(); ++device) {
-    runtime::LaunchQueue& queue = Runtime::get().device(device).queue;
-    const runtime::LaunchPtr newest = queue.newest();
-    if (host::was_ever_interrupted() && newest && !newest->finished()) {
-      busy = true;
-    } else {
-      queue.forget_errors();
-    }
+    const runtime::LaunchPtr newest = Runtime::get().device(device).queue.newest();
+    is_running = is_running || (host::was_ever_interrupted() && newest && !newest->finished());
   }
+  if (!is_running) print_unreported_errors();
   const auto leave = [](int status, void* /*unused*/) {
     std::fflush(nullptr);
     std::_Exit(status);
   };
-  if (busy) on_exit(leave, nullptr);
+  if (is_running || host::has_detached_work()) on_exit(leave, nullptr);
+}
+
+// Wraps the function that runs a backward pass. In Python, Dynamo would try to compile the wrapper.
+py::cpp_function on_calling_thread(const py::function& run) {
+  return py::cpp_function([run](const py::args& args, const py::kwargs& kwargs) {
+    const device::BackwardOnThisThread scope;
+    return run(*args, **kwargs);
+  });
 }
 
 py::dict metrics() {
@@ -100,6 +128,7 @@ void forget_programs() {
 PYBIND11_MODULE(TPU_MODULE, module) {
   bind_compile(module);
   bind_distributed(module);
+  bind_errors(module);
   bind_kernels(module);
   bind_planner(module);
   module.def("cache_bytes", unlocked(settings::cache_bytes));
@@ -119,6 +148,10 @@ PYBIND11_MODULE(TPU_MODULE, module) {
     return py::reinterpret_steal<py::object>(THPGenerator_Wrap(device::default_generator(index)));
   });
   module.def("cut", unlocked(+[] { device::cut_all(runtime::current_recorder()); }));
+  module.def("publish_address", [](const py::handle& storage) {
+    device::publish_address(torch::createStorage(storage.ptr()));
+  });
+  module.def("on_calling_thread", on_calling_thread);
   module.def("metrics", metrics);
   module.def("block_metrics", block_metrics);
   module.def("eager_mode", [] { return static_cast<int>(Runtime::get().eager_mode()); });

@@ -3,11 +3,12 @@
 #include <ATen/EmptyTensor.h>
 #include <c10/core/CachingDeviceAllocator.h>
 
-#include "host/machine.h"
+#include "host/memory.h"
 #include "runtime/cut.h"
 #include "runtime/runtime.h"
 #include "torch/device/guard.h"
 #include "torch/dispatch/registration.h"
+#include "torch/tensor/addresses.h"
 #include "torch/tensor/convert.h"
 #include "torch/tensor/view.h"
 
@@ -100,7 +101,7 @@ class Allocator final : public c10::DeviceAllocator {
     if (limit) return {std::max<int64_t>(*limit - used, 0), *limit};
     // Devices with no limit of their own share the host's memory.
     const host::HostMemory host = host::host_memory();
-    return {host.available / device_count(), host.total / device_count()};
+    return {std::min(host.available, host.total) / device_count(), host.total / device_count()};
   }
 
  private:
@@ -114,33 +115,47 @@ class Allocator final : public c10::DeviceAllocator {
   c10::DeviceIndex device_;
 };
 
+thread_local constinit StorageWatch* watch = nullptr;
+
+at::Tensor watched(at::TensorBase tensor) {
+  if (watch != nullptr) watch->made.push_back(tensor.storage().getWeakStorageImpl());
+  return at::Tensor(std::move(tensor));
+}
+
 }  // namespace
+
+StorageWatch::StorageWatch() : previous_(std::exchange(watch, this)) {}
+StorageWatch::~StorageWatch() { watch = previous_; }
 
 at::Tensor empty(c10::IntArrayRef sizes, c10::ScalarType type, c10::DeviceIndex device,
                  std::optional<c10::MemoryFormat> format) {
   to_dtype(type);
-  return at::detail::empty_generic(sizes, Allocator::of(resolve_device(device)), kKeys, type,
-                                   format);
+  return watched(
+      at::detail::empty_generic(sizes, Allocator::of(resolve_device(device)), kKeys, type, format));
 }
 
 at::Tensor empty_strided(c10::IntArrayRef sizes, c10::IntArrayRef strides, c10::ScalarType type,
                          c10::DeviceIndex device) {
   to_dtype(type);
-  return at::detail::empty_strided_generic(sizes, strides, Allocator::of(resolve_device(device)),
-                                           kKeys, type);
+  return watched(at::detail::empty_strided_generic(
+      sizes, strides, Allocator::of(resolve_device(device)), kKeys, type));
+}
+
+bool has_slot(const c10::Storage& storage) {
+  return storage.data_ptr().get_deleter() == delete_slot;
 }
 
 runtime::Slot& slot_of(const c10::Storage& storage) {
-  const c10::DataPtr& pointer = storage.data_ptr();
+  if (has_slot(storage)) return *static_cast<runtime::Slot*>(storage.data_ptr().get_context());
+  const std::optional<Owner> owner = find_owner(storage);
   TORCH_CHECK(
-      pointer.get_deleter() == delete_slot,
+      owner && owner->storage.nbytes() == storage.nbytes(),
       "this storage is not memory of device \"tpu\": it was freed, or made from an address");
-  return *static_cast<runtime::Slot*>(pointer.get_context());
+  return slot_of(owner->storage);
 }
 
 void require_replaceable(const c10::Storage& storage) {
-  if (storage.data_ptr().get_deleter() == delete_slot)
-    translate_errors([&] { slot_of(storage).require_writable(); });
+  if (has_slot(storage)) translate_errors([&] { slot_of(storage).require_writable(); });
 }
 
 void resize_storage(const c10::Storage& storage, size_t bytes) {
@@ -149,11 +164,12 @@ void resize_storage(const c10::Storage& storage, size_t bytes) {
   c10::DataPtr resized = Allocator::of(storage.device().index())->allocate(bytes);
   if (bytes > 0 && storage.nbytes() > 0) {
     translate_errors([&] {
-      if (const ir::Value old = slot_of(storage).get()) {
+      runtime::DoubtPtr doubt;
+      if (const ir::Value old = slot_of(storage).get(nullptr, &doubt)) {
         const auto size = static_cast<int64_t>(bytes);
         const ir::DType dtype = size % width(old.dtype()) == 0 ? old.dtype() : ir::DType::U8;
         static_cast<runtime::Slot*>(resized.get_context())
-            ->set(reinterpret(old, dtype, size / width(dtype)));
+            ->set(reinterpret(old, dtype, size / width(dtype)), doubt);
       }
     });
   }

@@ -63,9 +63,17 @@ ir::Precision matmul_precision() {
                                                                     : ir::Precision::Highest;
 }
 
+namespace {
+
+void (*raise_bad_index)(const std::string&) = nullptr;
+
+}  // namespace
+
+void raise_bad_indices_with(void (*raise)(const std::string&)) { raise_bad_index = raise; }
+
 void throw_to_torch(const Error& error, std::string_view op) {
   const std::string message = op.empty() ? error.what() : str(op, ": ", error.what());
-  TORCH_CHECK_INDEX(error.kind() != ErrorKind::Index, message);
+  if (error.kind() == ErrorKind::Index) raise_bad_index(message);
   TORCH_CHECK_NOT_IMPLEMENTED(error.kind() != ErrorKind::NotImplemented, message);
   TORCH_CHECK_WITH(OutOfMemoryError, error.kind() != ErrorKind::OutOfMemory, message);
   TORCH_CHECK(false, message);

@@ -24,6 +24,8 @@ ir::Value to_checked_value(const c10::Scalar& number, ir::DType dtype);
 // From torch.set_float32_matmul_precision.
 ir::Precision matmul_precision();
 
+// `raise` throws the exception for a bad index, which C++ has no type for.
+void raise_bad_indices_with(void (*raise)(const std::string& message));
 [[noreturn]] void throw_to_torch(const Error& error, std::string_view op);
 
 // Runs `body`, turning the core's errors into the exceptions that PyTorch's users catch.

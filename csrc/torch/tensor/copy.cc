@@ -3,6 +3,7 @@
 #include <ATen/EmptyTensor.h>
 #include <ATen/ExpandUtils.h>
 #include <ATen/MemoryOverlap.h>
+#include <ATen/ops/ones_like_native.h>
 #include <torch/library.h>
 
 #include "runtime/cut.h"
@@ -12,6 +13,7 @@
 #include "torch/dispatch/registration.h"
 #include "torch/tensor/allocator.h"
 #include "torch/tensor/convert.h"
+#include "torch/tensor/operation.h"
 #include "torch/tensor/view.h"
 
 namespace tpu::device {
@@ -55,18 +57,31 @@ ir::Value finished_value(const Tensor& tensor) {
 // storage is the same whichever part is read.
 Tensor extract(const Tensor& view) {
   finished_value(view);
+  const Operation operation(kCopy, view.device().index());
   return to_tensor(read(view), view.device().index());
+}
+
+// Up to here, fetching too much costs less than running a program to pick the view.
+constexpr size_t kSmallBytes = 256 << 10;
+
+// A loop over the elements of a tensor reads one storage again and again, so the latest is kept.
+Tensor bytes_of(const ir::Value& stored, size_t count) {
+  thread_local std::weak_ptr<ir::Resource> latest;
+  thread_local Tensor latest_bytes;
+  const auto& resource = stored->as<ir::attr::Data>().resource;
+  if (latest.lock() == resource && latest_bytes.nbytes() == count) return latest_bytes;
+  Tensor bytes = at::detail::empty_cpu({static_cast<int64_t>(count)}, c10::kByte);
+  runtime::download(stored, bytes.mutable_data_ptr());
+  if (count <= kSmallBytes) std::tie(latest, latest_bytes) = std::tie(resource, bytes);
+  return bytes;
 }
 
 // A CPU tensor with the same sizes, strides and offset, over a copy of the whole storage.
 Tensor mirror(const Tensor& source, const ir::Value& stored) {
-  const auto bytes = static_cast<int64_t>(source.storage().nbytes());
-  const Tensor memory = at::detail::empty_cpu({bytes}, c10::kByte);
-  if (stored) {
-    runtime::download(stored, memory.mutable_data_ptr());
-  } else {
-    memory.zero_();
-  }
+  const size_t count = source.storage().nbytes();
+  const Tensor memory =
+      stored ? bytes_of(stored, count)
+             : Tensor(at::detail::empty_cpu({static_cast<int64_t>(count)}, c10::kByte)).zero_();
   Tensor host = at::detail::empty_cpu({0}, source.scalar_type());
   host.unsafeGetTensorImpl()->set_storage_keep_dtype(memory.storage());
   host = host.as_strided(source.sizes(), source.strides(), source.storage_offset());
@@ -75,28 +90,37 @@ Tensor mirror(const Tensor& source, const ir::Value& stored) {
   return host;
 }
 
+// Comes before the copy, so that a failed read changes nothing on the host.
+void raise_errors(const Tensor& source, const ir::Value& stored) {
+  runtime::Runtime& runtime = runtime::Runtime::get();
+  const runtime::Slot& slot = slot_of(source.storage());
+  runtime.errors.raise_after_read(slot.doubt(), slot.device(),
+                                  stored ? runtime::data_of(stored.node()).launch_number : 0);
+}
+
 void download(const Tensor& source, const Tensor& destination) {
-  // Up to here, fetching too much costs less than running a program to pick the view.
-  constexpr size_t kSmallBytes = 256 << 10;
   if (source.storage().nbytes() > std::max(kSmallBytes, 2 * source.nbytes())) {
     download(extract(source), destination);
     return;
   }
   const ir::Value stored = finished_value(source);
+  raise_errors(source, stored);
   if (stored && covers_storage(source) && same_layout(source, destination)) {
     runtime::download(stored, destination.mutable_data_ptr());
   } else {
     destination.copy_(mirror(source, stored));
   }
+  runtime::Runtime::get().device(source.device().index()).queue.raise_failure();
 }
 
 // What `source` holds, as a value of `device`.
-ir::Value fetch(const Tensor& source, c10::ScalarType type, c10::Device device) {
+ir::Value fetch(const Tensor& source, c10::ScalarType type, c10::Device device, Operation& copy) {
   if (source.device() == device || (source.is_cpu() && source.numel() == 1)) {
     return read(source, to_dtype(type));
   }
   if (source.is_privateuseone()) {
     const Tensor whole = extract(source);
+    copy.depend_on(slot_of(whole.storage()).doubt());
     return runtime::copy_to_device(finished_value(whole), device.index());
   }
   const Tensor staged = empty(source.sizes(), type, device.index());
@@ -115,7 +139,6 @@ Tensor copy_from(const Tensor& source, const Tensor& destination, bool /*non_blo
   if (source.is_complex() && !destination.is_complex() && destination.scalar_type() != c10::kBool) {
     TORCH_WARN_ONCE("Casting complex values to real discards the imaginary part");
   }
-  const ir::OriginScope origin(kCopy);
   translate_errors([&] {
     if (!destination.is_privateuseone()) {
       destination.is_cpu() ? download(source, destination) : void(destination.copy_(source.cpu()));
@@ -127,7 +150,10 @@ Tensor copy_from(const Tensor& source, const Tensor& destination, bool /*non_blo
     } else {
       if (source.device() == destination.device())
         at::assert_no_partial_overlap(destination, source);
-      write(destination, fetch(source, destination.scalar_type(), destination.device()));
+      {
+        Operation copy(kCopy, destination.device().index(), &destination);
+        write(destination, fetch(source, destination.scalar_type(), destination.device(), copy));
+      }
       finish_op(destination.device().index(), kCopyId);
     }
   });
@@ -157,6 +183,16 @@ c10::Scalar local_scalar(const Tensor& self) {
 // A clone already shares its value until one of the two is written.
 Tensor lazy_clone(const Tensor& self) { return self.clone(); }
 
+// A backward pass begins with this. So all of it depends on the checks that the loss does.
+Tensor ones_like(const Tensor& self, std::optional<c10::ScalarType> type,
+                 std::optional<c10::Layout> layout, std::optional<c10::Device> device,
+                 std::optional<bool> pinned, std::optional<c10::MemoryFormat> format) {
+  Tensor ones = at::native::ones_like(self, type, layout, device, pinned, format);
+  if (self.requires_grad() && ones.is_privateuseone() && ones.layout() == c10::kStrided)
+    slot_of(ones.storage()).set_doubt(slot_of(self.storage()).doubt());
+  return ones;
+}
+
 }  // namespace
 
 void register_copy_ops(torch::Library& aten) {
@@ -165,6 +201,7 @@ void register_copy_ops(torch::Library& aten) {
   aten.impl("_copy_from_and_resize", copy_from_and_resize);
   aten.impl("_local_scalar_dense", local_scalar);
   aten.impl("_lazy_clone", lazy_clone);
+  aten.impl("ones_like", ones_like);
 }
 
 }  // namespace tpu::device

@@ -1,6 +1,8 @@
 // The ops that make tensors and views. They record nothing, unless a storage grows.
 #include <ATen/EmptyTensor.h>
 #include <ATen/native/Resize.h>
+#include <ATen/native/ResizeCommon.h>
+#include <ATen/native/TensorFactories.h>
 #include <ATen/ops/_reshape_alias_native.h>
 #include <ATen/ops/as_strided_native.h>
 #include <ATen/ops/is_set_to_native.h>
@@ -13,6 +15,7 @@
 
 #include "runtime/runtime.h"
 #include "torch/dispatch/registration.h"
+#include "torch/tensor/addresses.h"
 #include "torch/tensor/allocator.h"
 
 namespace tpu::device {
@@ -26,23 +29,39 @@ c10::DeviceIndex checked_device(std::optional<c10::Device> device, std::optional
   return device ? device->index() : c10::DeviceIndex{-1};
 }
 
+bool fills_new_memory() {
+  const at::Context& context = at::globalContext();
+  return context.deterministicAlgorithms() && context.deterministicFillUninitializedMemory();
+}
+
+Tensor filled_if_asked(Tensor tensor) {
+  if (!fills_new_memory() || tensor.numel() == 0) return tensor;
+  // By way of the storage, since the strides may overlap.
+  Tensor all =
+      tensor.as_strided({static_cast<int64_t>(tensor.storage().nbytes() / tensor.itemsize())}, {1});
+  at::native::fill_empty_deterministic_(all);
+  return tensor;
+}
+
 Tensor empty_op(IntArrayRef sizes, std::optional<c10::ScalarType> type,
                 std::optional<c10::Layout> /*layout*/, std::optional<c10::Device> device,
                 std::optional<bool> pinned, std::optional<c10::MemoryFormat> format) {
-  return empty(sizes, c10::dtype_or_default(type), checked_device(device, pinned), format);
+  return filled_if_asked(
+      empty(sizes, c10::dtype_or_default(type), checked_device(device, pinned), format));
 }
 
 Tensor empty_strided_op(IntArrayRef sizes, IntArrayRef strides, std::optional<c10::ScalarType> type,
                         std::optional<c10::Layout> /*layout*/, std::optional<c10::Device> device,
                         std::optional<bool> pinned) {
-  return empty_strided(sizes, strides, c10::dtype_or_default(type), checked_device(device, pinned));
+  return filled_if_asked(
+      empty_strided(sizes, strides, c10::dtype_or_default(type), checked_device(device, pinned)));
 }
 
 // Derivatives use these. They are never written, and so never get a buffer.
 Tensor zero_tensor(IntArrayRef sizes, std::optional<c10::ScalarType> type,
-                   std::optional<c10::Layout> layout, std::optional<c10::Device> device,
+                   std::optional<c10::Layout> /*layout*/, std::optional<c10::Device> device,
                    std::optional<bool> pinned) {
-  const Tensor model = empty_op(sizes, type, layout, device, pinned, {});
+  const Tensor model = empty(sizes, c10::dtype_or_default(type), checked_device(device, pinned));
   Tensor zeros = at::detail::make_tensor<c10::TensorImpl>(
       c10::Storage(model.storage()),
       c10::DispatchKeySet({c10::DispatchKey::PrivateUse1, c10::DispatchKey::ZeroTensor}),
@@ -68,14 +87,23 @@ void set_geometry(const Tensor& self, IntArrayRef sizes, IntArrayRef strides, in
 const Tensor& resize(const Tensor& self, IntArrayRef sizes,
                      std::optional<c10::MemoryFormat> format) {
   TORCH_CHECK(format != c10::MemoryFormat::Preserve, "Unsupported memory format Preserve");
+  const auto old_bytes = static_cast<int64_t>(self.storage().nbytes());
   if (self.sizes() != sizes) set_geometry(self, sizes, {}, self.storage_offset());
   if (format) self.unsafeGetTensorImpl()->empty_tensor_restride(*format);
+  if (fills_new_memory()) at::native::fill_resize_deterministic_(self, old_bytes);
   return self;
 }
 
 Tensor& set_storage(Tensor& self, c10::Storage storage, int64_t offset, IntArrayRef sizes,
                     IntArrayRef strides) {
   require_replaceable(self.storage());
+  if (const auto owner = has_slot(storage) ? std::nullopt : find_owner(storage)) {
+    TORCH_CHECK(owner->offset % self.itemsize() == 0,
+                "set_: expected a slice of a storage that begins at a multiple of ",
+                self.itemsize(), " bytes, but it begins at ", owner->offset);
+    offset += static_cast<int64_t>(owner->offset / self.itemsize());
+    storage = owner->storage;
+  }
   at::native::checkSetStorage(self, std::move(storage), offset, sizes, strides,
                               /*check_offset_in_bounds=*/false);
   set_geometry(self, sizes, strides, offset);

@@ -4,6 +4,7 @@
 #include "runtime/transfer.h"
 #include "torch/tensor/allocator.h"
 #include "torch/tensor/convert.h"
+#include "torch/tensor/operation.h"
 #include "torch/tensor/recomputation.h"
 
 namespace tpu::device {
@@ -48,10 +49,9 @@ Value retype_loaded_bytes(const at::Tensor& tensor, const Value& bytes, DType dt
   return typed;
 }
 
-// All of the tensor's storage, as elements of `dtype`.
-Value contents(const at::Tensor& tensor, DType dtype) {
+// What the tensor's storage has `stored`, as elements of `dtype`.
+Value contents(const at::Tensor& tensor, Value stored, DType dtype) {
   const int64_t count = storage_bytes(tensor) / width(dtype);
-  Value stored = slot_of(tensor.storage()).get();
   if (!stored) return zeros({count}, dtype);
   if (stored.dtype() == dtype) return stored;
   if (stored.dtype() == DType::U8 && stored.shape() == Dims{count * width(dtype)} &&
@@ -127,7 +127,8 @@ Value read(const at::Tensor& tensor) {
   const DType dtype = to_dtype(tensor.scalar_type());
   if (tensor.is_cpu()) return read(tensor, dtype);
   if (tensor.numel() == 0 || tensor._is_zerotensor()) return zeros(to_dims(tensor.sizes()), dtype);
-  Value stored = hold_back_if_recomputing(tensor.storage(), contents(tensor, dtype));
+  Value stored = hold_back_if_recomputing(
+      tensor.storage(), contents(tensor, Operation::read(slot_of(tensor.storage())), dtype));
   if (tensor.is_contiguous() && covers_storage(tensor)) {
     if (!has_shape_of(tensor, stored)) stored = reshape(stored, to_dims(tensor.sizes()));
     return apply_flags(tensor, std::move(stored));
@@ -143,17 +144,15 @@ void write(const at::Tensor& tensor, const Value& value) {
   Value fitted = convert(value, to_dtype(tensor.scalar_type()));
   if (!has_shape_of(tensor, fitted)) fitted = broadcast_to(fitted, to_dims(tensor.sizes()));
   fitted = apply_flags(tensor, std::move(fitted));
-  runtime::Slot& slot = slot_of(tensor.storage());
   if (covers_storage(tensor)) {
-    slot.set(tensor.is_contiguous() ? std::move(fitted)
-                                    : ViewDecoder::in_memory_order(fitted, geometry_of(tensor)));
-    return;
+    if (!tensor.is_contiguous()) fitted = ViewDecoder::in_memory_order(fitted, geometry_of(tensor));
+    return Operation::write(tensor, std::move(fitted), /*is_whole=*/true);
   }
   require_in_bounds(tensor);
-  const Value old = slot.get();
+  const Value old = slot_of(tensor.storage()).get();
   // As booleans, the other bytes of the storage would all become 0 or 1.
   const bool as_bytes = fitted.dtype() == DType::Bool && old && old.dtype() != DType::Bool;
-  const Value stored = contents(tensor, as_bytes ? DType::U8 : fitted.dtype());
+  const Value stored = contents(tensor, old, as_bytes ? DType::U8 : fitted.dtype());
   const Geometry view = geometry_of(tensor);
   Value updated = ViewDecoder(stored.shape(), view).write(stored, convert(fitted, stored.dtype()));
   // Bytes at the end of the storage may be too few for an element of this dtype.
@@ -162,7 +161,7 @@ void write(const at::Tensor& tensor, const Value& value) {
         old ? flatten(reinterpret(old, DType::U8, bytes)) : zeros({bytes}, DType::U8);
     updated = update(before, flatten(reinterpret(updated, DType::U8, updated.bytes())), {0});
   }
-  slot.set(std::move(updated));
+  Operation::write(tensor, std::move(updated), /*is_whole=*/false);
 }
 
 at::Tensor to_tensor(const Value& value, c10::DeviceIndex device) {

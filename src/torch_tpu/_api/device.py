@@ -10,9 +10,9 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from torch_tpu import _C
+from torch_tpu._api import optimizers
 from torch_tpu._api.execution import (
     EagerMode,
     eager_mode,
@@ -113,13 +113,6 @@ _SUBMODULES = ("distributed", "ops", "pallas")
 _prepared = False
 
 
-def _cut_after_step(*_: object) -> None:
-    """With this, a loop that reads nothing runs the same programs every time."""
-    # A compiled step is launched at once.
-    if not torch.compiler.is_compiling():
-        _C.cut()
-
-
 def _lazy_init() -> None:
     """PyTorch calls this before the device is first named, even by programs that never use it."""
     global _prepared
@@ -127,7 +120,7 @@ def _lazy_init() -> None:
         return
     _prepared = True
     _C.refuse_other_layouts()
-    register_optimizer_step_post_hook(_cut_after_step)
+    optimizers.install()
     known = _C.setting_names()
     for name in os.environ:
         if name.startswith("TORCH_TPU_") and name not in known:

@@ -1,5 +1,6 @@
 """Runs a graph. A schedule holds only what can be pickled, since PyTorch's cache stores it."""
 
+import collections
 import dataclasses
 import functools
 from collections.abc import Callable
@@ -8,10 +9,12 @@ from typing import Any
 import torch
 from torch.fx.node import map_aggregate
 
-from torch_tpu import _C
+from torch_tpu import _C, _reports
 
 Flags = list[tuple[str, bool | int | str]]
 Registers = dict[int, Any]
+
+_TRIES, _MOST_SIZES = 2, 64
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,31 +85,53 @@ class DeviceSegment(Segment):
     on_host: list[int]
 
     def prepare(self, flags: Flags) -> Callable[[list[Any]], list[Any]]:
-        graph = _C.CompiledGraph(self.movable, flags)
-        capturable = True
+        return _Launcher(self, _C.CompiledGraph(self.movable, flags)).run
 
-        def capture(stand_ins: list[Any]) -> list[Any]:
-            nonlocal capturable
+
+class _CaptureError(Exception):
+    pass
+
+
+class _Launcher:
+    """A segment cannot be captured if an op reads its tensors or runs on the host. It then runs op
+    by op. The cause may pass, or hold for some sizes only, so each set of sizes has two tries."""
+
+    def __init__(self, segment: DeviceSegment, graph: _C.CompiledGraph) -> None:
+        self._segment, self._graph = segment, graph
+        self._failures: collections.Counter[tuple[Any, ...]] = collections.Counter()
+
+    def _capture(self, stand_ins: list[Any]) -> list[Any]:
+        try:
+            return self._segment.interpret(stand_ins)
+        except Exception as error:
+            raise _CaptureError(error) from None
+
+    def run(self, inputs: list[Any]) -> list[Any]:
+        segment, reason = self._segment, None
+        if not self._failures or self._failures[_sizes(inputs)] < _TRIES:
+            uploaded = inputs.copy() if segment.on_host else inputs
+            for place in segment.on_host:
+                uploaded[place] = inputs[place].to(segment.device)
             try:
-                return self.interpret(stand_ins)
-            except Exception:
-                capturable = False
-                raise
+                return self._graph.call(uploaded, self._capture)
+            except _CaptureError as error:
+                reason = str(error)
+        sizes, fallbacks = _sizes(inputs), _C.metrics()["cpu_fallbacks"]
+        # A mistake in the program raises again here, and is no failure of the capture.
+        outputs = segment.interpret(inputs)
+        if _C.metrics()["cpu_fallbacks"] == fallbacks:
+            _C.count_fallback()
+        if reason:
+            if not self._failures:
+                _reports.warn(f"a part of a compiled graph runs op by op, because: {reason}")
+            if len(self._failures) == _MOST_SIZES:
+                self._failures.popitem()
+            self._failures[sizes] += 1
+        return outputs
 
-        def run(inputs: list[Any]) -> list[Any]:
-            if capturable:
-                uploaded = inputs.copy() if self.on_host else inputs
-                for place in self.on_host:
-                    uploaded[place] = inputs[place].to(self.device)
-                try:
-                    return graph.call(uploaded, capture)
-                except Exception:
-                    if capturable:
-                        raise
-            # An op reads its tensors or runs on the host, or else it raises again here.
-            return self.interpret(inputs)
 
-        return run
+def _sizes(inputs: list[Any]) -> tuple[Any, ...]:
+    return tuple(x.shape for x in inputs if isinstance(x, torch.Tensor))
 
 
 @dataclasses.dataclass

@@ -68,6 +68,20 @@ def _is_collective(node: Node) -> bool:
     return isinstance(node.target, OpOverload) and node.target.namespace in _COLLECTIVES
 
 
+def _may_draw(node: Node) -> bool:
+    """Nothing tells what a custom op or the body of a loop does."""
+    target = node.target
+    if isinstance(target, HigherOrderOperator):
+        return target.name() not in _PURE_OPERATORS
+    if not isinstance(target, OpOverload) or _is_collective(node):
+        return False
+    return is_random(node) or not _records(target)
+
+
+def _records(target: OpOverload) -> bool:
+    return target.namespace in ("aten", "prims") or target._schema.name in recording_ops
+
+
 def _takes_strides(node: Node) -> bool:
     return isinstance(node.target, OpOverload) and "as_strided" in node.target.name()
 
@@ -218,12 +232,11 @@ def _belongs_on_device(node: Node, fuse: bool) -> bool | None:
         return None
     if _is_collective(node):
         return fuse and target._opname.startswith(_FUSABLE) and _device_of([node]) is not None
-    records = target.namespace in ("aten", "prims") or target._schema.name in recording_ops
     changes_layout = torch.Tag.inplace_view in target.tags
     reads_data = (
         node.meta.get("unbacked_bindings") or torch.Tag.data_dependent_output in target.tags
     )
-    if not records or changes_layout or reads_data:
+    if not _records(target) or changes_layout or reads_data:
         return False
     if _tensors([node]):
         return _device_of([node]) is not None and all(
@@ -245,6 +258,8 @@ def _stages(graph: torch.fx.Graph, fuse: bool) -> dict[int, list[Node]]:
     written: dict[StorageWeakRef, int] = {}
     # Collectives keep their order, since other ranks may have other graphs.
     latest_collective = 0
+    # So do random draws, since each takes the generator's next key.
+    latest_draw = 0
     stages = collections.defaultdict(list)
     for node in graph.nodes:
         stage = max((stage_of[source] for source in node.all_input_nodes), default=0)
@@ -254,12 +269,16 @@ def _stages(graph: torch.fx.Graph, fuse: bool) -> dict[int, list[Node]]:
             stage = max([stage, *(earlier.get(storage, 0) for storage in storages)])
             if _is_collective(node):
                 stage = max(stage, latest_collective)
+            if _may_draw(node):
+                stage = max(stage, latest_draw)
             on_device = _belongs_on_device(node, fuse)
             if on_device is not None and on_device != (stage % 2 == 1):
                 stage += 1
             stages[stage].append(node)
             if _is_collective(node):
                 latest_collective = stage
+            if _may_draw(node):
+                latest_draw = stage
             used.update({storage: max(stage, used.get(storage, 0)) for storage in storages})
             if _writes(node):
                 written.update(dict.fromkeys(storages, stage))

@@ -1,8 +1,10 @@
-"""Lets `kernels` replace the experts of Transformers' models, which it gives no layer name."""
+"""Lets `kernels` replace the experts of Transformers' models, and lets their caches offload."""
 
 import functools
 import sys
 from typing import Any
+
+import torch
 
 
 def _is_wanted(experts: Any) -> bool:
@@ -29,3 +31,15 @@ def name_experts(module: Any) -> None:
         return _named(decorate(experts_class, **options))
 
     module.use_experts_implementation = with_name
+
+
+def give_caches_a_stream(_: Any) -> None:
+    """An offloading cache passes the device of its keys to torch.cuda, whatever that device is."""
+    of_cuda = torch.cuda.default_stream
+
+    @functools.wraps(of_cuda)
+    def default_stream(device: Any = None) -> Any:
+        is_ours = isinstance(device, torch.device) and device.type == "tpu"
+        return (torch.get_device_module(device).default_stream if is_ours else of_cuda)(device)
+
+    torch.cuda.default_stream = default_stream

@@ -1,6 +1,8 @@
 """Lets `generate` record a step while the device runs the one before.
 
-Transformers can check for the end one step late, but does so only on devices that it knows.
+Transformers can check for the end one step late, but does so only on devices that it knows. The
+step after the last is then a mistake, so each step is a trial: its errors count only once the step
+before it is known not to have been the last.
 """
 
 import collections
@@ -13,7 +15,8 @@ import torch
 from torch_tpu import _C
 from torch_tpu._api import random
 
-_may_overshoot = contextvars.ContextVar("may_overshoot", default=False)
+# While a call may overshoot, a list for its check.
+_checks: contextvars.ContextVar[list[Any] | None] = contextvars.ContextVar("checks", default=None)
 
 
 class _Mailbox:
@@ -47,8 +50,13 @@ def _late_check(general: Any) -> Any:
             super().__init__(input_ids, *args, **kwargs)
             self._device = input_ids.device
             self._random_states: collections.deque[torch.Tensor] = collections.deque(maxlen=2)
+            self._trial: _C.Trial | None = None
+            self._is_checking = False
+            self._prompt, self._tokens = input_ids, list[torch.Tensor]()
             if self._device.type == "tpu":
                 self.slots = collections.deque([_Mailbox() for _ in range(3)] for _ in range(2))
+                if (checks := _checks.get()) is not None:
+                    checks.append(self)
 
         @staticmethod
         def is_supported(
@@ -57,18 +65,46 @@ def _late_check(general: Any) -> Any:
             if device.type != "tpu":
                 return general.is_supported(device, cache, cache_is_returned, *args, **options)
             # A cache that outlives the call would have to be cropped, by programs of its own.
-            return _may_overshoot.get() and not (cache_is_returned or options.get("is_assistant"))
+            may_overshoot = _checks.get() is not None
+            return may_overshoot and not (cache_is_returned or options.get("is_assistant"))
 
-        def __call__(self, *args: Any, **kwargs: Any) -> Any:
-            if self._device.type == "tpu":
-                self._random_states.append(random.get_rng_state(self._device))
-            return super().__call__(*args, **kwargs)
+        def __call__(self, unfinished: Any, tokens: Any, *args: Any, **kwargs: Any) -> Any:
+            if self._device.type != "tpu":
+                return super().__call__(unfinished, tokens, *args, **kwargs)
+            self._random_states.append(random.get_rng_state(self._device))
+            self._is_checking = True
+            stopping = super().__call__(unfinished, tokens, *args, **kwargs)
+            self._is_checking = False
+            self._tokens.append(tokens)
+            self.end_trial(is_mistake=self.stop_reported)
+            if not stopping:
+                self._trial = _C.Trial()
+                _C.set_trial(self._trial)
+            return stopping
+
+        def end_trial(self, is_mistake: bool) -> None:
+            _C.set_trial(None)
+            if self._trial:
+                self._trial.dismiss() if is_mistake else self._trial.confirm()
+            self._trial = None
 
         def finish(self) -> Any:
             undone = super().finish()
             if undone and self._random_states:
                 random.set_rng_state(self._random_states[0], self._device)
             return undone
+
+        def result_before_this_step(self) -> torch.Tensor | None:
+            """For a step that raised on the host. None unless it was one too many."""
+            if not self._trial or self._is_checking or not self.slots[1][0]:
+                return None
+            self.end_trial(is_mistake=True)
+            self.finish()
+            random.set_rng_state(self._random_states[-1], self._device)
+            if self.streamer is not None:
+                self.streamer.end()
+            tokens = torch.stack([each.cpu() for each in self._tokens], 1)
+            return torch.cat([self._prompt, tokens.to(self._device)], 1)
 
     return DeferredStopCheck
 
@@ -80,13 +116,21 @@ def check_for_the_end_late(module: Any) -> None:
     @functools.wraps(sample)
     def sample_ahead(model: Any, *args: Any, **kwargs: Any) -> Any:
         lists = [kwargs.get(name) for name in ("logits_processor", "stopping_criteria")]
-        token = _may_overshoot.set(
-            all(each is not None and all(map(_is_unobserved, each)) for each in lists)
-        )
+        may_overshoot = all(each is not None and all(map(_is_unobserved, each)) for each in lists)
+        checks: list[Any] = []
+        token = _checks.set(checks if may_overshoot else None)
         try:
             result = sample(model, *args, **kwargs)
+        except Exception:
+            # Other ranks would wait for this one's next step.
+            is_alone = checks and not kwargs.get("synced_gpus")
+            result = checks[0].result_before_this_step() if is_alone else None
+            if result is None:
+                raise
         finally:
-            _may_overshoot.reset(token)
+            _checks.reset(token)
+            for check in checks:
+                check.end_trial(is_mistake=False)
         # The step too many was sliced off.
         return result.contiguous() if isinstance(result, torch.Tensor) else result
 

@@ -1,0 +1,65 @@
+// Sees to it that every error in the data is raised once, whether or not its result is ever read.
+#pragma once
+
+#include <map>
+
+#include "runtime/errors/doubt.h"
+
+namespace tpu::runtime {
+
+// An error is raised on the thread that recorded its op, or on one that reads a result of it. Any
+// thread takes those of the threads that have ended.
+class Ledger {
+ public:
+  // Has the next cut compute `check`. Gives the doubt of what follows it.
+  DoubtPtr watch(int device, ir::Value check, DoubtPtr before, Derivation derivation = {});
+  // After a cut, forgets the checks that are known to have passed, and those that were set aside.
+  void tidy();
+  // Gives the fault of that check, which is this one unless the ledger has it already.
+  std::shared_ptr<Fault> add(std::shared_ptr<Fault> fault);
+
+  // Call after reading a value, with the number of the launch that made it, or 0. Throws if the
+  // value is spoiled, and otherwise as `raise_unreported` does.
+  void raise_after_read(const DoubtPtr& doubt, int device, uint64_t launch);
+  // Waits for this thread's checks up to that launch of the device, and looks at the later ones
+  // that have finished. Throws the earliest error that has not been thrown.
+  void raise_unreported(int device, uint64_t launch);
+  // For the exit: the errors of all threads, which then count as reported.
+  std::vector<Error> take_unreported();
+
+  // How many errors have been reported.
+  uint64_t reports() const { return reports_.load(std::memory_order_relaxed); }
+  bool has_ever_failed() const { return has_ever_failed_; }
+
+  // Stands for the training step that the recorder is in.
+  Expiry expiry(Recorder recorder);
+  void end_step(Recorder recorder);
+  void end_recorder(Recorder recorder);
+
+  // The trial to which this thread's checks belong from now on; optional.
+  static void set_trial(std::shared_ptr<const Trial> trial);
+  // While this is set, the thread's reads raise only if their own tensor is spoiled. Gives what it
+  // was before.
+  static bool hold_back(bool holds);
+
+ private:
+  struct Watched {
+    DoubtPtr doubt;
+    std::shared_ptr<Site> site;
+  };
+
+  // Resolves the recorder's checks that have finished, or that it must wait for.
+  void collect(Recorder recorder, int device, uint64_t launch, bool resolves);
+  std::shared_ptr<Fault> report_earliest(Recorder recorder);
+  bool report(Fault& fault);
+
+  Mutex mutex_;
+  std::vector<Watched> watched_;
+  // By serial. A reported one stays for as long as anything refers to it.
+  std::map<uint64_t, std::shared_ptr<Fault>> faults_;
+  std::map<Recorder, Expiry> expiries_;
+  std::atomic<uint64_t> reports_{0};
+  std::atomic<bool> is_watching_{false}, has_ever_failed_{false};
+};
+
+}  // namespace tpu::runtime
