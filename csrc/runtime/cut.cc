@@ -190,7 +190,7 @@ void cut_checks(int device) {
 void synchronize(int device) {
   cut(device);
   Runtime::get().device(device).queue.drain();
-  Runtime::get().errors.raise_unreported(device, UINT64_MAX);
+  Runtime::get().errors.raise_unreported({device});
 }
 
 bool is_idle(int device) {

@@ -5,6 +5,7 @@
 #include "host/interrupt.h"
 #include "ir/build/checks.h"
 #include "ir/build/math.h"
+#include "ir/graph.h"
 #include "runtime/cut.h"
 #include "runtime/runtime.h"
 #include "shapes/close.h"
@@ -34,6 +35,42 @@ bool comes_from_kernel(const Value& value) {
   return node->op == ir::Op::Call;
 }
 
+// Gives the results and then what is `kept`. Updates are dropped if `failed` is true, or if a check
+// fails. But where the graph goes on to use the new contents, only the checks before them can
+// count, as in eager mode; and it must use the guarded value, or both would need memory.
+std::vector<Value> with_updates_dropped(const std::vector<Function::Result>& results,
+                                        const std::vector<Value>& kept, Value failed) {
+  ir::Graph graph;
+  for (const auto& [value, old] : results) graph.results.push_back(value);
+  graph.results.insert(graph.results.end(), kept.begin(), kept.end());
+  if (std::ranges::none_of(results, [](const auto& result) { return bool(result.old); }))
+    return graph.results;
+
+  const auto uses = ir::count_uses(graph);
+  std::unordered_map<const Node*, size_t> used_again;
+  std::vector<bool> is_guarded(results.size());
+  for (size_t i = 0; i < results.size(); ++i) {
+    const Node* node = results[i].value.node();
+    bool is_shared = uses.at(node) > 1;
+    for (; node->op == ir::Op::Reshape; is_shared = is_shared || uses.at(node) > 1)
+      node = node->operands[0].node();
+    if (results[i].old && is_shared && !node->operands.empty())
+      is_guarded[i] = used_again.emplace(node, i).second;
+  }
+  const auto guard = [&](const Node& node, const ir::Values& operands) {
+    if (node.op == ir::Op::Check) failed = failed | operands[0];
+    const auto update = used_again.find(&node);
+    if (update == used_again.end()) return Value();
+    return ir::unless(failed, with_operands(node, operands), results[update->second].old);
+  };
+  graph = ir::rewrite(graph, guard, ir::Order::Recorded);
+  for (size_t i = 0; i < results.size(); ++i) {
+    if (results[i].old && !is_guarded[i])
+      graph.results[i] = ir::unless(failed, graph.results[i], results[i].old);
+  }
+  return graph.results;
+}
+
 }  // namespace
 
 Value Function::placeholder(ir::DType dtype, const ir::Dims& shape) {
@@ -45,20 +82,14 @@ Function::Function(int device, std::vector<Value> placeholders,
                    Capture& capture, pjrt::Options flags)
     : device_(device), flags_(std::move(flags)) {
   const Value stop = ir::integer_scalar(0, ir::DType::U32);
-  Value failed = stop != 0;
-  for (const Value& kept : capture.kept) {
-    if (kept->op == ir::Op::Check) failed = failed | kept->operands[0];
+  for (Result& result : results) {
+    if (comes_from_kernel(result.value)) result.old = {};
+    can_drop_.push_back(static_cast<bool>(result.old));
   }
-  std::vector<Value> outputs;
-  for (auto& [value, old] : results) {
-    can_drop_.push_back(old && !comes_from_kernel(value));
-    if (can_drop_.back()) value = ir::unless(failed, value, old);
-    outputs.push_back(value);
-  }
-  outputs.insert(outputs.end(), capture.kept.begin(), capture.kept.end());
-  const shapes::Trace& trace = trace_.emplace(std::move(outputs));
-  for (const Result& result : results)
-    output_of_.push_back(trace.output_index(result.value.node()));
+  const std::vector<Value> outputs = with_updates_dropped(results, capture.kept, stop != 0);
+  const shapes::Trace& trace = trace_.emplace(outputs);
+  for (size_t i = 0; i < results.size(); ++i)
+    output_of_.push_back(trace.output_index(outputs[i].node()));
 
   Places arguments, words;
   for (int64_t i = 0; i < std::ssize(placeholders); ++i) arguments.add(placeholders[i].node(), i);

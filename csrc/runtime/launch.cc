@@ -52,6 +52,8 @@ Launch::Launch(programs::ProgramPtr program, std::vector<Part> parts,
   }
 }
 
+uint64_t Launch::latest_number() { return launches; }
+
 // The plugin may still be writing to `flags_`.
 Launch::~Launch() { settle(); }
 

@@ -35,6 +35,7 @@ class Launch {
 
   // Later launches have higher ones.
   uint64_t number() const { return number_; }
+  static uint64_t latest_number();
   bool is_settled() const { return settled_; }
 
   // These wait first. The error of the first of some checks that was violated:

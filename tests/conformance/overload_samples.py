@@ -16,7 +16,7 @@ NOT_FOR_THIS_DEVICE = "|".join([
     r"^_saturate_weight|^choose_qparams|^_thnn_differentiable",
     # PyTorch's own tests and plumbing.
     r"^_test_|^_foobar|_print|pin_memory|^_backward|^sym_|^from_file|_dual|_fw_primal|_batch_dim",
-    r"^record_stream|^get_device|^range\.out_$",
+    r"^_pack_padded_sequence\.out|^record_stream|^get_device|^range\.out_$",
     # The dtype is refused.
     r"^chalf",
 ])  # fmt: skip
@@ -25,6 +25,8 @@ NOT_FOR_THIS_DEVICE = "|".join([
 UNSPECIFIED = r"empty|^_?resize|^svd|_dirichlet_grad|_standard_gamma_grad"
 # Their other results are notes for the derivative, which each backend keeps in its own way.
 FIRST_RESULT_ONLY = r"^_?embedding_bag(_forward_only)?($|\.)|^log_sigmoid_forward|^_ctc_loss($|\.)"
+# On the CPU this form leaves its observer as it was.
+FIRST_RESULT_ONLY += r"|_fq_helper\.out"
 # Their arguments hold such notes, so they are taken from the device, and only the forms compared.
 TAKES_NOTES = r"^_ctc_loss_backward|^_embedding_bag.*backward"
 GIVES_HOST_TENSORS = r"^_shape_as_tensor|^_dim_arange|^_to_cpu|^_pack_padded|^_pad_packed"
@@ -126,7 +128,18 @@ def given():
         "batch_norm_backward_reduce": [(y, x, mean, spread, row, True, True, True)],
         "batch_norm_backward_elemt": [(y, x, mean, spread, row, row, row, count * 16)],
         "glu_jvp": [(glu, x, y, 1)],
-        "glu_backward_jvp": [(y, half, x, half, y, 1)],
+        "glu_backward_jvp": [(torch.ops.aten.glu_backward(half, x, 1), half, x, half, y, 1)],
+        "convolution_overrideable": [(cube, cube, None, [1], [1], [1], False, [0], 1)],
+        "convolution_backward_overrideable": [
+            (cube[:, :2, :3], cube, cube, [1], [1], [1], False, [0], 1, [True] * 3)
+        ],
+        "fake_quantize_per_channel_affine_cachemask": [(x, row / 9, count.repeat(16), 0, 0, 15)],
+        "fake_quantize_per_tensor_affine_cachemask_tensor_qparams": [
+            (x, one / 9, count, one.long(), 0, 15)
+        ],
+        "pack_padded_sequence_backward": [(x[:3], [2, 2, 16], torch.tensor([2, 1]), False)],
+        "binary_cross_entropy": [(x, y, None, 0)],
+        "norm.dtype": [(x, 2, [0], False, torch.float64)],
         "random_.from": [(x, 2, 5)],
         "random.from": [(x, 2, 5)],
         "set_.source_Storage": [(row, x.untyped_storage())],

@@ -70,7 +70,7 @@ class Harvest(TorchDispatchMode):
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         known = self.calls[op.__name__.removesuffix(".default")]
         tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
-        is_telling = all(x.layout == torch.strided and 0 < x.numel() < 5000 for x in tensors)
+        is_telling = all(x.layout == torch.strided and x.numel() < 5000 for x in tensors)
         if len(known) < DONORS and is_telling and (not tensors or tensors[0].numel() > 1):
             names = (argument.name for argument in op._schema.arguments)
             known.append(tree_map(copied, dict(zip(names, args, strict=False)) | (kwargs or {})))
@@ -140,6 +140,8 @@ def adapted(value, argument):
         return as_number(value)
     if kind == "Tensor" and isinstance(value, (int, float)):
         return torch.tensor(value)
+    if kind == "Tensor" and isinstance(value, list) and all(type(x) is int for x in value):
+        return torch.tensor(value)
     return [value] if kind == "List[int]" and isinstance(value, int) else value
 
 
@@ -151,7 +153,7 @@ def without_out(name):
     return re.sub(r"[._]out$", "", name)
 
 
-def candidates(name, inputs, source):
+def candidates(name, inputs, source, may_guess):
     given = overload_samples.given()
     if listed := given.get(without_out(name)) or given.get(stem(name)):
         for each in listed:
@@ -165,7 +167,7 @@ def candidates(name, inputs, source):
         [2, 1],
     )
     first = ((4, 4), torch.float32, 2)
-    for donor, guess in [*((each, first) for each in donors), *(({}, each) for each in guesses)]:
+    for donor, guess in (({}, x) for x in guesses) if may_guess else ((x, first) for x in donors):
         spare = [value for key, value in donor.items() if key not in (x.name for x in inputs)]
         arguments = {}
         for x in inputs:
@@ -230,10 +232,12 @@ def with_outputs(op, arguments, device):
 def samples_of(name, source):
     op = overload_of(name)
     torch.manual_seed(0)
-    for inputs in candidates(name, inputs_of(op), source):
-        with contextlib.suppress(Exception):
-            arguments = with_outputs(op, inputs, source)
-            yield arguments, call(op, arguments, source)
+    sample = None
+    for may_guess in (False, True):
+        for inputs in candidates(name, inputs_of(op), source, may_guess) if not sample else ():
+            with contextlib.suppress(Exception):
+                arguments = with_outputs(op, inputs, source)
+                yield (sample := (arguments, call(op, arguments, source)))
 
 
 def compare(name, op, arguments, expected):

@@ -177,6 +177,11 @@ TEST(kernels_take_large_products_sorts_and_attention) {
   EXPECT(After("call-kernels", attention(32)[0]).count(Op::Attention) == 0);
 }
 
+TEST(a_product_of_narrow_floats_is_widened) {
+  const Value x = input({1, 3, 3}, DType::BF16);
+  EXPECT(After("widen-products", matmul(x, x, Precision::Highest)).count(Op::Convert) == 2);
+}
+
 TEST(a_long_chain_gets_barriers) {
   Value x = input({4});
   for (int i = 0; i < 200; ++i) x = abs(x);

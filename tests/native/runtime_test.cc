@@ -125,9 +125,7 @@ TEST(threads_drop_their_own_updates_and_get_their_own_errors) {
                   after_update(total.doubt(), cause, true));
       }
       cut(0);
-      errors += testing::error_of([&] { runtime.errors.raise_unreported(0, UINT64_MAX); }).empty()
-                    ? 0
-                    : 1;
+      errors += testing::error_of([&] { runtime.errors.raise_unreported({0}); }).empty() ? 0 : 1;
     }
     EXPECT(errors == 1 && last_of(total) == 25 && !stops(total.doubt(), runtime.errors.reports()));
   });

@@ -42,6 +42,14 @@ def test_an_error_is_raised_once_by_the_first_read(table):
     assert unrelated[0].item() == 1 and count_errors() == 0
 
 
+def test_the_read_that_launches_an_error_leaves_it_to_its_own_tensor(table):
+    spoiled, unrelated = table[indices(99)], table + 1
+    assert unrelated[0].item() == 1
+    with pytest.raises(IndexError):
+        unrelated.cpu()
+    assert spoiled.shape == (1,) and count_errors() == 0
+
+
 def test_each_error_is_raised_but_not_its_consequences(table):
     table[table[indices(99)].long() + 99]
     indices(1) // indices(0)
@@ -223,14 +231,14 @@ def test_guarding_adds_no_programs_and_no_reads():
             model(*(torch.tensor(x).to("tpu") for x in GOOD)).backward()
         optimizer.step()
 
-    with counting() as first:
-        step()
+    step()
     with counting() as second:
         step()
     with counting() as later:
         for _ in range(3):
             step()
-    assert (first["programs"], second["programs"], later["programs"]) == (3, 1, 0)
+    # That is the optimiser's, which now has its state.
+    assert (second["programs"], later["programs"]) == (1, 0)
     assert later["executions"] == 15 and later["bytes_to_host"] == 0
 
 

@@ -27,9 +27,9 @@ DoubtPtr Ledger::watch(int device, ir::Value check, DoubtPtr before, Derivation 
   return doubt;
 }
 
-void Ledger::tidy() { collect(current_recorder(), -1, 0, /*resolves=*/false); }
+void Ledger::tidy() { collect(current_recorder(), {-1}, /*resolves=*/false); }
 
-void Ledger::collect(Recorder recorder, int device, uint64_t launch, bool resolves) {
+void Ledger::collect(Recorder recorder, Reach reach, bool resolves) {
   if (!is_watching_) return;
   std::vector<Watched> own;
   std::unique_lock lock(mutex_);
@@ -46,14 +46,16 @@ void Ledger::collect(Recorder recorder, int device, uint64_t launch, bool resolv
     if (is_waiting) continue;
     if (verdict != nullptr && verdict->launch) {
       Launch& its = *verdict->launch;
-      if (recorder == kEverybody || (site->slot.device() == device && its.number() <= launch)) {
+      if (recorder == kEverybody ||
+          (site->slot.device() == reach.device && its.number() <= reach.launch)) {
         host::interruptibly([&] { its.await(); });
       } else if (&its == running || !(resolves ? its.finished() : its.is_settled())) {
         running = &its;
         continue;
       }
       if (its.violation(verdict->first, verdict->count)) {
-        if (!resolves) continue;
+        // Two of the references are the lists'.
+        if (!resolves || (its.number() > reach.before_read && doubt.use_count() > 2)) continue;
         resolve(doubt);
       }
     }
@@ -105,7 +107,7 @@ std::shared_ptr<Fault> Ledger::report_earliest(Recorder recorder) {
   return nullptr;
 }
 
-void Ledger::raise_after_read(const DoubtPtr& doubt, int device, uint64_t launch) {
+void Ledger::raise_for_read(const DoubtPtr& doubt, Reach reach) {
   Findings findings = resolve(doubt);
   std::erase_if(findings, [](const Finding& finding) { return !stands(*finding.fault); });
   std::ranges::sort(findings, {}, [](const Finding& finding) { return finding.fault->serial; });
@@ -123,21 +125,21 @@ void Ledger::raise_after_read(const DoubtPtr& doubt, int device, uint64_t launch
                     known->error.what()));
   }
   if (is_held_back) return;
-  raise_unreported(device, launch);
+  raise_unreported(reach);
   // Those of other threads.
   for (const Finding& finding : findings) {
     if (report(*finding.fault)) throw Error(finding.fault->error);
   }
 }
 
-void Ledger::raise_unreported(int device, uint64_t launch) {
+void Ledger::raise_unreported(Reach reach) {
   if (is_held_back) return;
-  collect(current_recorder(), device, launch, /*resolves=*/true);
+  collect(current_recorder(), reach, /*resolves=*/true);
   if (const auto fault = report_earliest(current_recorder())) throw Error(fault->error);
 }
 
 std::vector<Error> Ledger::take_unreported() {
-  collect(kEverybody, -1, 0, /*resolves=*/true);
+  collect(kEverybody, {-1}, /*resolves=*/true);
   std::vector<Error> errors;
   while (const auto fault = report_earliest(kEverybody)) errors.push_back(fault->error);
   return errors;

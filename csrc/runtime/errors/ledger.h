@@ -18,18 +18,24 @@ class Ledger {
   // Gives the fault of that check, which is this one unless the ledger has it already.
   std::shared_ptr<Fault> add(std::shared_ptr<Fault> fault);
 
-  // Call after reading a value, with the number of the launch that made it, or 0. Throws if the
-  // value is spoiled, and otherwise as `raise_unreported` does.
-  void raise_after_read(const DoubtPtr& doubt, int device, uint64_t launch);
-  // Waits for this thread's checks up to that launch of the device, and looks at the later ones
-  // that have finished. Throws the earliest error that has not been thrown.
-  void raise_unreported(int device, uint64_t launch);
+  // The thread's checks that a wait looks at: those up to a launch of the device, and the later
+  // ones that have finished.
+  struct Reach {
+    int device;
+    uint64_t launch = UINT64_MAX;
+    // A read makes the launches after this one itself. It leaves an unrelated error in those to the
+    // next read, if there is still a tensor that the error concerns.
+    uint64_t before_read = UINT64_MAX;
+  };
+  // Throws if a value with this doubt is spoiled, and otherwise as `raise_unreported` does.
+  void raise_for_read(const DoubtPtr& doubt, Reach reach);
+  // Throws the earliest error that has not been thrown.
+  void raise_unreported(Reach reach);
   // For the exit: the errors of all threads, which then count as reported.
   std::vector<Error> take_unreported();
 
   // How many errors have been reported.
   uint64_t reports() const { return reports_.load(std::memory_order_relaxed); }
-  bool has_ever_failed() const { return has_ever_failed_; }
 
   // Stands for the training step that the recorder is in.
   Expiry expiry(Recorder recorder);
@@ -49,7 +55,7 @@ class Ledger {
   };
 
   // Resolves the recorder's checks that have finished, or that it must wait for.
-  void collect(Recorder recorder, int device, uint64_t launch, bool resolves);
+  void collect(Recorder recorder, Reach reach, bool resolves);
   std::shared_ptr<Fault> report_earliest(Recorder recorder);
   bool report(Fault& fault);
 

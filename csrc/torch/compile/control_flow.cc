@@ -16,22 +16,22 @@ using namespace ir;
 using at::Tensor;
 
 // The thread's executor while a body is recorded. As in a capture, nothing is pending and nothing
-// can be read; but keys belong to the executor around it, and checks to the region.
+// can be read; but keys belong to the executor around it.
 class RegionRecorder final : public runtime::Executor {
  public:
   // `turn` counts the turns of a loop. A trial only finds the sizes of results, and draws no keys.
-  RegionRecorder(Value turn, bool is_trial)
+  RegionRecorder(Value turn, bool is_trial, Values& checks)
       : Executor(false, current().is_dry),
         turn_(std::move(turn)),
         is_trial_(is_trial),
-        checks_(CheckSink::current()),
+        checks_(checks),
         outer_(current()),
         previous_(install(this)) {}
   ~RegionRecorder() override { install(previous_); }
 
   void keep(runtime::Device& /*device*/, Value value) override {
     TPU_REQUIRE(value->op == Op::Check, "a loop or a branch cannot hold a collective");
-    checks_.add(std::move(value));
+    checks_.push_back(std::move(value));
   }
 
   Values random_key(std::function<uint64_t()> next) override {
@@ -68,7 +68,7 @@ class RegionRecorder final : public runtime::Executor {
 
   Value turn_;
   bool is_trial_;
-  CheckSink& checks_;
+  Values& checks_;
   Executor& outer_;
   Executor* previous_;
 };
@@ -118,18 +118,20 @@ class Bodies {
 
   // `values` stand for the tensors among the inputs.
   Operands call(const Body& body, const Values& values, const Value& turn) const {
-    const RegionRecorder recorder(turn, false);
-    return on_stand_ins(body, values);
+    Values checks;
+    Operands results = on_stand_ins(body, values, RegionRecorder(turn, false, checks));
+    for (const Value& check : checks) CheckSink::current().add(check);
+    return results;
   }
 
   Operands try_out(const Body& body, const Values& values) const {
-    CheckList ignored;
-    const RegionRecorder recorder({}, true);
-    return on_stand_ins(body, values);
+    Values ignored;
+    return on_stand_ins(body, values, RegionRecorder({}, true, ignored));
   }
 
  private:
-  Operands on_stand_ins(const Body& body, const Values& values) const {
+  Operands on_stand_ins(const Body& body, const Values& values,
+                        const RegionRecorder& /*recorder*/) const {
     const Operands stand_ins = like(inputs_, values);
     const std::vector<Value> before = contents_of(stand_ins);
     Operands results = body(stand_ins);

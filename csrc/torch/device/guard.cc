@@ -41,7 +41,7 @@ class Event {
     if (!launch()) return;
     host::interruptibly([this] { launch()->await(); });
     runtime::Runtime::get().device(device_).queue.raise_failure();
-    runtime::Runtime::get().errors.raise_unreported(device_, launch()->number());
+    runtime::Runtime::get().errors.raise_unreported({device_, launch()->number()});
   }
   Clock::time_point time() const { return time_.get(); }
 

@@ -150,6 +150,17 @@ void Call::finish(const at::Tensor& result) {
   }
 }
 
+void Call::finish(Returns returns) {
+  if (form_ != Form::Out) {
+    returns_ = std::move(returns);
+    return;
+  }
+  ir::Values values;
+  for (const c10::IValue& result : returns)
+    values.push_back(result.toTensor().defined() ? read(result.toTensor()) : ir::Value());
+  finish(values);
+}
+
 Call::Returns Call::take_returns() {
   if (!returns_.empty()) return std::move(returns_);
   Returns returns;

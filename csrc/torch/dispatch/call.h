@@ -52,7 +52,7 @@ class Call {
   void finish(const at::Tensor& result);
   // For ops that return something besides fresh values.
   using Returns = c10::SmallVector<c10::IValue, 3>;
-  void finish(Returns returns) { returns_ = std::move(returns); }
+  void finish(Returns returns);
   Returns take_returns();
 
  private:

@@ -92,9 +92,18 @@ c10::MemoryFormat format_of(const Tensor& input, const Tensor& weight) {
   return format != c10::MemoryFormat::Contiguous ? format : weight.suggest_memory_format();
 }
 
+// PyTorch checks this on the way here, but the op can be called directly.
+void require_ranks(const Tensor& input, const Tensor& weight, int64_t groups) {
+  TORCH_CHECK(
+      input.dim() >= 3 && input.dim() == weight.dim() && groups > 0, current_origin(),
+      " expected an input and a weight of one rank, at least 3, and some groups, but got sizes ",
+      input.sizes(), " and ", weight.sizes(), ", and ", groups);
+}
+
 Value convolution(Call& call, const Tensor& input, const Tensor& weight, V bias, IntArrayRef stride,
                   IntArrayRef padding, IntArrayRef dilation, bool transposed,
                   IntArrayRef output_padding, int64_t groups) {
+  require_ranks(input, weight, groups);
   const Value x = read(input), kernel = read(weight);
   TORCH_CHECK(x.dtype() == kernel.dtype(), "Input type (", input.scalar_type(),
               ") and weight type (", weight.scalar_type(), ") should be the same");
@@ -120,6 +129,7 @@ Values convolution_backward(Call& call, V grad, const Tensor& input, const Tenso
                             IntArrayRef stride, IntArrayRef padding, IntArrayRef dilation,
                             bool transposed, IntArrayRef /*output_padding*/, int64_t groups,
                             std::array<bool, 3> wanted) {
+  require_ranks(input, weight, groups);
   const Value x = read(input), kernel = read(weight);
   const Convolution map(kernel, stride, padding, dilation, groups);
   Values grads(3, Value());

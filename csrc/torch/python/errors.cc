@@ -59,7 +59,7 @@ bool begin_step(const py::list& parameters, bool waits) {
 
 void raise_errors() {
   for (int device = 0; device < device::device_count(); ++device)
-    Runtime::get().errors.raise_unreported(device, UINT64_MAX);
+    Runtime::get().errors.raise_unreported({device});
 }
 
 void raise_bad_index(const std::string& message) {

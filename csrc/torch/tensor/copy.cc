@@ -91,20 +91,20 @@ Tensor mirror(const Tensor& source, const ir::Value& stored) {
 }
 
 // Comes before the copy, so that a failed read changes nothing on the host.
-void raise_errors(const Tensor& source, const ir::Value& stored) {
-  runtime::Runtime& runtime = runtime::Runtime::get();
+void raise_errors(const Tensor& source, const ir::Value& stored, uint64_t before_read) {
   const runtime::Slot& slot = slot_of(source.storage());
-  runtime.errors.raise_after_read(slot.doubt(), slot.device(),
-                                  stored ? runtime::data_of(stored.node()).launch_number : 0);
+  const uint64_t launch = stored ? runtime::data_of(stored.node()).launch_number : 0;
+  runtime::Runtime::get().errors.raise_for_read(slot.doubt(), {slot.device(), launch, before_read});
 }
 
-void download(const Tensor& source, const Tensor& destination) {
+void download(const Tensor& source, const Tensor& destination,
+              uint64_t before_read = runtime::Launch::latest_number()) {
   if (source.storage().nbytes() > std::max(kSmallBytes, 2 * source.nbytes())) {
-    download(extract(source), destination);
+    download(extract(source), destination, before_read);
     return;
   }
   const ir::Value stored = finished_value(source);
-  raise_errors(source, stored);
+  raise_errors(source, stored, before_read);
   if (stored && covers_storage(source) && same_layout(source, destination)) {
     runtime::download(stored, destination.mutable_data_ptr());
   } else {
