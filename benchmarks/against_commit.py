@@ -23,14 +23,14 @@ runpy.run_path(sys.argv[0], run_name="__main__")
 """
 
 
-def compare(name: str, package: pathlib.Path, seconds: float) -> str:
+def compare(name: str, package: pathlib.Path, seconds: float, warm_up: int) -> str:
     with contextlib.ExitStack() as stack:
         workers, firsts = [], []
         for python in ([sys.executable, "-c", WITH_PACKAGE, str(package)], [sys.executable]):
             folder = pathlib.Path(stack.enter_context(tempfile.TemporaryDirectory()))
             workers.append(Worker(name, "tpu", python, folder))
             stack.enter_context(workers[-1].process)
-            first, *_ = [workers[-1].ask("step") for _ in range(WARM_UP_STEPS)]
+            first, *_ = [workers[-1].ask("step") for _ in range(warm_up)]
             firsts.append(first["seconds"])
         ratios: list[float] = []
         spent = 0.0
@@ -50,13 +50,15 @@ def main() -> None:
     parser.add_argument("package", type=pathlib.Path, help="the folder that holds its torch_tpu")
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--seconds", type=float, default=15, help="of warm steps, for each")
+    parser.add_argument("--warm-up", type=int, default=WARM_UP_STEPS, help="steps before those")
     options = parser.parse_args()
     if not (options.package / "torch_tpu").is_dir():
         parser.error(f"expected a folder that holds torch_tpu, but got {options.package}")
     print("| Workload | First call before, s | Now | Warm step, now over before (quartiles) |")
     print("|---|---|---|---|")
     for name in options.workloads:
-        print(compare(name, options.package.absolute(), options.seconds), flush=True)
+        row = compare(name, options.package.absolute(), options.seconds, options.warm_up)
+        print(row, flush=True)
 
 
 if __name__ == "__main__":

@@ -190,6 +190,11 @@ def is_refused(check):
 
 
 def runs_on_host(check):
+    # The coverage page lists the overloads that have no kernel here.
+    if check.suite == "overload":
+        return not torch._C._dispatch_has_kernel_for_dispatch_key(
+            f"aten::{check.name}", "PrivateUse1"
+        )
     return any(matches(check.name, names) for _, names in ON_HOST)
 
 

@@ -139,7 +139,7 @@ def given():
         ],
         "pack_padded_sequence_backward": [(x[:3], [2, 2, 16], torch.tensor([2, 1]), False)],
         "binary_cross_entropy": [(x, y, None, 0)],
-        "norm.dtype": [(x, 2, [0], False, torch.float64)],
+        "norm.dtype": [(x.double(), 2, [0], False, torch.float64)],
         "random_.from": [(x, 2, 5)],
         "random.from": [(x, 2, 5)],
         "set_.source_Storage": [(row, x.untyped_storage())],

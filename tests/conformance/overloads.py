@@ -194,7 +194,8 @@ def functional_form(op):
     packet = op.overloadpacket
     for other in (getattr(packet, each) for each in packet.overloads()):
         is_out = any(x.is_out for x in other._schema.arguments)
-        if not is_out and signature(other) == signature(op):
+        takes_all = {x.name for x in inputs_of(op)} <= {x.name for x in inputs_of(other)}
+        if not is_out and takes_all and signature(other) == signature(op):
             return other
     return None
 

@@ -73,6 +73,7 @@ def summary(run, verify):
         "`_foreach_` ops": lambda c: c.suite == "op" and not is_op(c),
         "Modules": lambda c: c.suite == "module",
         "Optimisers": lambda c: c.suite == "optimizer",
+        "Single overloads": lambda c: c.suite == "overload",
     }
     rows = [
         summary_row(

@@ -11,6 +11,7 @@ OTHERS = {"one_in": 40, "seed": 20}
 VERIFIED = {"one_in": 8, "seed": 4}
 # Those of them that `make test` has time for.
 QUICK = {"one_in": 3, "seed": 1}
+QUICK_OVERLOADS = {"one_in": 20, "seed": 1}
 
 
 def is_chosen(check, one_in, seed):
@@ -20,8 +21,10 @@ def is_chosen(check, one_in, seed):
 def cases():
     seen = set()
     for check in checks.all_checks():
-        if check.name not in seen or is_chosen(check, **OTHERS):
-            marks = () if is_chosen(check, **QUICK) else pytest.mark.slow
+        is_overload = check.suite == "overload"
+        if is_overload or check.name not in seen or is_chosen(check, **OTHERS):
+            is_quick = is_chosen(check, **(QUICK_OVERLOADS if is_overload else QUICK))
+            marks = () if is_quick else pytest.mark.slow
             yield pytest.param(check, id=str(check), marks=marks)
         seen.add(check.name)
 

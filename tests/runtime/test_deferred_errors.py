@@ -13,6 +13,7 @@ import torch.distributed.checkpoint as dcp
 import torch.nn.functional as F
 from support import compare, counting, run_python
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 
 def indices(*values):
@@ -207,6 +208,14 @@ def test_a_bad_batch_adds_nothing_to_accumulated_gradients():
         return list(model.parameters())
 
     compare(program, Network())
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_recomputed_mistake_is_one_error(reentrant):
+    x = torch.ones(3, device="tpu", requires_grad=True)
+    checkpoint(lambda x: x[indices(99)].exp(), x, use_reentrant=reentrant).backward(x[:1].detach())
+    torch.func.grad(lambda x: x[indices(99)].sum())(x)
+    assert count_errors() == 2
 
 
 def test_an_unread_loss_cannot_ruin_the_weights():

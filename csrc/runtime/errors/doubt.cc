@@ -149,8 +149,8 @@ class Resolver {
       if (const auto earlier = std::ranges::find_if(findings, stops); earlier != findings.end()) {
         earlier->spoils = true;
       } else {
-        fresh.reset(new Fault{*error, doubt.serial, links.site->recorder.load(), links.site->trial,
-                              links.site->derivation});
+        fresh.reset(
+            new Fault{*error, doubt.serial, links.site->recorder.load(), links.site->trial});
         findings.push_back({fresh, true});
       }
     }

@@ -27,19 +27,12 @@ struct Trial {
   std::atomic<State> state{State::Open};
 };
 
-// Where autograd has an op. A derivative repeats the checks of its op, and the two are one error.
-struct Derivation {
-  uint64_t node = 0;
-  bool is_backward = false;
-};
-
 // A check that failed, though all before it had passed.
 struct Fault {
   Error error;
   uint64_t serial;
   std::atomic<Recorder> recorder;
   std::shared_ptr<const Trial> trial;
-  Derivation derivation;
   // The count of reports once this one was made, or 0.
   std::atomic<uint64_t> reported_at{0};
 
@@ -77,7 +70,6 @@ struct Site {
   Slot slot;
   std::atomic<Recorder> recorder;
   std::shared_ptr<const Trial> trial;
-  Derivation derivation;
 
   // Cuts if need be, and waits.
   std::optional<Error> outcome();

@@ -16,9 +16,8 @@ bool stands(const Fault& fault) { return fault.state() == Trial::State::Confirme
 
 }  // namespace
 
-DoubtPtr Ledger::watch(int device, ir::Value check, DoubtPtr before, Derivation derivation) {
-  const std::shared_ptr<Site> site(
-      new Site{Slot(device), current_recorder(), current_trial, derivation});
+DoubtPtr Ledger::watch(int device, ir::Value check, DoubtPtr before) {
+  const std::shared_ptr<Site> site(new Site{Slot(device), current_recorder(), current_trial});
   site->slot.set(std::move(check));
   DoubtPtr doubt = make_doubt(Doubt::Kind::Check, {.first = std::move(before), .site = site});
   const std::scoped_lock lock(mutex_);
@@ -75,11 +74,6 @@ void Ledger::collect(Recorder recorder, Reach reach, bool resolves) {
 std::shared_ptr<Fault> Ledger::add(std::shared_ptr<Fault> fault) {
   has_ever_failed_ = true;
   const std::scoped_lock lock(mutex_);
-  const auto [node, is_backward] = fault->derivation;
-  for (const auto& [serial, known] : faults_) {
-    if (node != 0 && known->derivation.node == node && known->derivation.is_backward != is_backward)
-      return known;
-  }
   return faults_.try_emplace(fault->serial, fault).first->second;
 }
 

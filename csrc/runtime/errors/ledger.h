@@ -12,10 +12,10 @@ namespace tpu::runtime {
 class Ledger {
  public:
   // Has the next cut compute `check`. Gives the doubt of what follows it.
-  DoubtPtr watch(int device, ir::Value check, DoubtPtr before, Derivation derivation = {});
+  DoubtPtr watch(int device, ir::Value check, DoubtPtr before);
   // After a cut, forgets the checks that are known to have passed, and those that were set aside.
   void tidy();
-  // Gives the fault of that check, which is this one unless the ledger has it already.
+  // Gives the fault of that check, which is this one unless another thread was first.
   std::shared_ptr<Fault> add(std::shared_ptr<Fault> fault);
 
   // The thread's checks that a wait looks at: those up to a launch of the device, and the later

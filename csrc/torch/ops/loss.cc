@@ -102,9 +102,8 @@ Value binary_cross_entropy(V input, V target, V weight, int64_t reduction) {
 }
 
 Value binary_cross_entropy_backward(V grad, V input, V target, V weight, int64_t reduction) {
-  const Value x = checked_probabilities(input),
-              slope = error_of(x, reshape(checked_probabilities(target), x.shape())) /
-                      maximum((1 - x) * x, 1e-12);
+  const Value x = widen(input),
+              slope = error_of(x, reshape(target, x.shape())) / maximum((1 - x) * x, 1e-12);
   return chain(grad, weight ? slope * convert(weight, x.dtype()) : slope, reduction, x.numel(),
                input.dtype());
 }

@@ -87,14 +87,6 @@ void shut_down() {
   if (is_running || host::has_detached_work()) on_exit(leave, nullptr);
 }
 
-// Wraps the function that runs a backward pass. In Python, Dynamo would try to compile the wrapper.
-py::cpp_function on_calling_thread(const py::function& run) {
-  return py::cpp_function([run](const py::args& args, const py::kwargs& kwargs) {
-    const device::BackwardOnThisThread scope;
-    return run(*args, **kwargs);
-  });
-}
-
 py::dict metrics() {
   py::dict counters;
 #define TPU_COUNTER(name) counters[#name] = Runtime::get().diagnostics.metrics.name.load();
@@ -151,7 +143,6 @@ PYBIND11_MODULE(TPU_MODULE, module) {
   module.def("publish_address", [](const py::handle& storage) {
     device::publish_address(torch::createStorage(storage.ptr()));
   });
-  module.def("on_calling_thread", on_calling_thread);
   module.def("metrics", metrics);
   module.def("block_metrics", block_metrics);
   module.def("eager_mode", [] { return static_cast<int>(Runtime::get().eager_mode()); });

@@ -3,7 +3,6 @@
 #include <ATen/EmptyTensor.h>
 #include <ATen/ExpandUtils.h>
 #include <ATen/MemoryOverlap.h>
-#include <ATen/ops/ones_like_native.h>
 #include <torch/library.h>
 
 #include "runtime/cut.h"
@@ -183,16 +182,6 @@ c10::Scalar local_scalar(const Tensor& self) {
 // A clone already shares its value until one of the two is written.
 Tensor lazy_clone(const Tensor& self) { return self.clone(); }
 
-// A backward pass begins with this. So all of it depends on the checks that the loss does.
-Tensor ones_like(const Tensor& self, std::optional<c10::ScalarType> type,
-                 std::optional<c10::Layout> layout, std::optional<c10::Device> device,
-                 std::optional<bool> pinned, std::optional<c10::MemoryFormat> format) {
-  Tensor ones = at::native::ones_like(self, type, layout, device, pinned, format);
-  if (self.requires_grad() && ones.is_privateuseone() && ones.layout() == c10::kStrided)
-    slot_of(ones.storage()).set_doubt(slot_of(self.storage()).doubt());
-  return ones;
-}
-
 }  // namespace
 
 void register_copy_ops(torch::Library& aten) {
@@ -201,7 +190,6 @@ void register_copy_ops(torch::Library& aten) {
   aten.impl("_copy_from_and_resize", copy_from_and_resize);
   aten.impl("_local_scalar_dense", local_scalar);
   aten.impl("_lazy_clone", lazy_clone);
-  aten.impl("ones_like", ones_like);
 }
 
 }  // namespace tpu::device

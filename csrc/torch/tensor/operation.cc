@@ -29,16 +29,18 @@ bool is_scratch(const at::Tensor& tensor, const Value& old, const DoubtPtr& doub
   return !tensor.is_view() || !is_known_to_python(tensor._base());
 }
 
+// Then there is nothing to keep. But a tensor whose update was dropped has contents that matter.
+bool is_spoiled_by(const DoubtPtr& own, const DoubtPtr& cause) {
+  using enum runtime::Doubt::Kind;
+  return !cause || (own && own->kind != Updated && own->kind != Replaced && covers(own, cause));
+}
+
 // The next step uses the weights whether or not this one changed them.
 DoubtPtr doubt_after_update(const at::Tensor& tensor, const DoubtPtr& old, const DoubtPtr& cause,
                             bool reads_old) {
   if (in_optimizer_step() || (tensor.requires_grad() && tensor.is_leaf()))
     return reads_old ? old : nullptr;
   return runtime::after_update(old, cause, reads_old);
-}
-
-void note(const DoubtPtr& doubt) {
-  if (BackwardPass* pass = BackwardPass::current()) pass->note_written(doubt);
 }
 
 }  // namespace
@@ -48,17 +50,24 @@ Operation::Operation(const char* name, c10::DeviceIndex device, const at::Tensor
       device_(device),
       outer_(innermost),
       is_part_(!runtime::Executor::current().runs_what_is_recorded) {
-  if (is_part_) return;
-  doubt_ = ambient_doubt();
+  if (is_part_) {
+    if (outer_ != nullptr) ++outer_->parts_;
+    return;
+  }
+  pass_ = BackwardPass::current();
+  doubt_ = pass_ != nullptr ? pass_->doubt() : doubt_of_step();
   if (updated != nullptr && updated->is_privateuseone()) {
     runtime::Slot& slot = slot_of(updated->storage());
-    forget_failed_gradient(slot);
+    if (pass_ != nullptr) forget_failed_gradient(slot);
     updated_ = &slot;
   }
   innermost = this;
 }
 
-Operation::~Operation() { innermost = outer_; }
+Operation::~Operation() {
+  if (is_part_ && outer_ != nullptr) --outer_->parts_;
+  innermost = outer_;
+}
 
 void Operation::depend_on(const DoubtPtr& doubt) {
   if (doubt && doubt != doubt_ && !is_part_of_step(doubt))
@@ -67,13 +76,11 @@ void Operation::depend_on(const DoubtPtr& doubt) {
 
 void Operation::add(Value check) {
   if (is_part_) return runtime::keep(device_, std::move(check));
-  doubt_ = runtime::Runtime::get().errors.watch(device_, std::move(check), std::move(doubt_),
-                                                current_derivation());
+  doubt_ = runtime::Runtime::get().errors.watch(device_, std::move(check), std::move(doubt_));
 }
 
 const DoubtPtr& Operation::cause() {
-  if (BackwardPass* pass = doubt_ ? BackwardPass::current() : nullptr)
-    doubt_ = pass->absorb(doubt_);
+  if (pass_ != nullptr && doubt_) doubt_ = pass_->absorb(doubt_);
   return doubt_;
 }
 
@@ -82,7 +89,10 @@ Value Operation::read(runtime::Slot& slot) {
   if (op == nullptr) return slot.get();
   if (&slot == op->updated_) {
     op->has_read_updated_ = true;
-    return slot.get();
+    DoubtPtr own;
+    Value value = slot.get(nullptr, &own);
+    op->is_updated_sound_ = !own;
+    return value;
   }
   DoubtPtr other;
   Value value = slot.get(op->doubt_.get(), &other);
@@ -94,11 +104,12 @@ void Operation::write(const at::Tensor& tensor, Value value, bool is_whole) {
   runtime::Slot& slot = slot_of(tensor.storage());
   Operation* op = innermost;
   if (slot.is_captured()) return slot.set(std::move(value));
-  TPU_REQUIRE(runtime::Executor::current().runs_what_is_recorded,
+  TPU_REQUIRE(op != nullptr ? op->parts_ == 0 : runtime::Executor::current().runs_what_is_recorded,
               "a graph that is being captured can only write to its own tensors. Make this one a "
               "buffer of the model, or an argument");
   if (op == nullptr) return slot.set(std::move(value));
   const DoubtPtr& cause = op->cause();
+  if (!cause && &slot == op->updated_ && op->is_updated_sound_) return slot.set(std::move(value));
   // Or the state that the step makes would have a doubt for ever.
   DoubtPtr kept = cause && is_known_to_pass(cause) ? nullptr : cause;
   const bool reads_old = !is_whole || (&slot == op->updated_ && op->has_read_updated_);
@@ -108,7 +119,7 @@ void Operation::write(const at::Tensor& tensor, Value value, bool is_whole) {
   DoubtPtr doubt;
   Value old = slot.get(nullptr, &doubt);
   doubt = runtime::unexpired(std::move(doubt));
-  if (!old || covers(doubt, cause) || is_scratch(tensor, old, doubt)) {
+  if (!old || is_spoiled_by(doubt, cause) || is_scratch(tensor, old, doubt)) {
     doubt = reads_old ? runtime::either(doubt, kept) : kept;
   } else {
     if (old.dtype() != value.dtype() || old.numel() != value.numel())
@@ -116,7 +127,7 @@ void Operation::write(const at::Tensor& tensor, Value value, bool is_whole) {
     value = ir::unless(runtime::Runtime::get().device(slot.device()).flags.of(cause), value, old);
     doubt = doubt_after_update(tensor, doubt, cause, reads_old);
   }
-  note(doubt);
+  if (op->pass_ != nullptr) op->pass_->note_written(doubt);
   slot.set(std::move(value), std::move(doubt));
 }
 
@@ -125,7 +136,7 @@ void Operation::mark(runtime::Slot& slot, const at::Tensor* updated) {
   DoubtPtr doubt = doubt_;
   if (updated != nullptr)
     doubt = doubt_after_update(*updated, runtime::unexpired(slot.doubt()), doubt_, true);
-  note(doubt);
+  if (pass_ != nullptr) pass_->note_written(doubt);
   slot.set_doubt(std::move(doubt));
 }
 

@@ -7,6 +7,8 @@
 
 namespace tpu::device {
 
+class BackwardPass;
+
 // The op that a thread is recording. What it writes comes to depend on its own checks, and on the
 // doubts of all that it has read; runtime/errors/doubt.h says what that means. Within a capture or
 // a region, the ops count as parts of the one around them.
@@ -36,8 +38,11 @@ class Operation final : private ir::CheckSink {
   c10::DeviceIndex device_;
   Operation* outer_;
   bool is_part_;
+  // How many parts of it are being recorded.
+  int parts_ = 0;
+  BackwardPass* pass_ = nullptr;
   const runtime::Slot* updated_ = nullptr;
-  bool has_read_updated_ = false;
+  bool has_read_updated_ = false, is_updated_sound_ = false;
   runtime::DoubtPtr doubt_;
 };
 

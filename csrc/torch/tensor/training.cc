@@ -1,6 +1,5 @@
 #include "torch/tensor/training.h"
 
-#include <ATen/SequenceNumber.h>
 #include <torch/csrc/autograd/engine.h>
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
 
@@ -32,6 +31,7 @@ thread_local Step step;
 thread_local std::vector<std::weak_ptr<BackwardPass>> open_passes;
 thread_local constinit BackwardPass* latest_pass = nullptr;
 thread_local constinit int latest_id = -1;
+thread_local DoubtPtr next_roots;
 
 }  // namespace
 
@@ -45,12 +45,15 @@ BackwardPass* BackwardPass::current() {
   }
   const auto pass = std::make_shared<BackwardPass>(id);
   open_passes.push_back(pass);
+  if (next_roots) pass->absorb(std::exchange(next_roots, nullptr));
   torch::autograd::Engine::get_default_engine().queue_callback(
       [pass, device = current_device(), recorder = identify_recorder()] {
         pass->finish(device, recorder);
       });
   return latest_pass = pass.get();
 }
+
+void BackwardPass::expect(DoubtPtr roots) { next_roots = std::move(roots); }
 
 const DoubtPtr& BackwardPass::absorb(const DoubtPtr& doubt) {
   if (doubt == doubt_) return doubt_;
@@ -108,17 +111,7 @@ bool is_known_to_pass(const DoubtPtr& doubt) {
   return in_optimizer_step() && step.are_known_to_pass && doubt == step.gradients;
 }
 
-runtime::Derivation current_derivation() {
-  const auto id = [](uint64_t thread, uint64_t number) { return thread << 48 | number; };
-  if (const auto node = torch::autograd::get_current_node())
-    return {id(node->thread_id(), node->sequence_nr()), true};
-  // Autograd makes an op's node just before it calls the op.
-  if (!c10::GradMode::is_enabled() || at::sequence_number::peek() == 0) return {};
-  return {id(at::RecordFunction::currentThreadId(), at::sequence_number::peek() - 1), false};
-}
-
-DoubtPtr ambient_doubt() {
-  if (const BackwardPass* pass = BackwardPass::current()) return pass->doubt();
+DoubtPtr doubt_of_step() {
   if (phase == Phase::Elsewhere) return nullptr;
   if (phase == Phase::InStep && step.reports == Runtime::get().errors.reports())
     return step.gradients;
@@ -131,7 +124,7 @@ DoubtPtr ambient_doubt() {
 
 void forget_failed_gradient(runtime::Slot& updated) {
   const uint64_t reports = Runtime::get().errors.reports();
-  if (reports == 0 || torch::autograd::get_current_graph_task_id() < 0) return;
+  if (reports == 0) return;
   const auto node = torch::autograd::get_current_node();
   const DoubtPtr doubt = updated.doubt();
   if (!doubt || doubt->reports == reports ||

@@ -5,7 +5,7 @@
 
 #include <c10/core/Device.h>
 
-#include "runtime/errors/doubt.h"
+#include "runtime/slot.h"
 
 namespace tpu::device {
 
@@ -14,6 +14,8 @@ class BackwardPass {
  public:
   // Null outside a pass. At its first op, this arranges the cut at its end.
   static BackwardPass* current();
+  // The next pass on this thread begins with the doubt of the tensors that it differentiates.
+  static void expect(runtime::DoubtPtr roots);
 
   explicit BackwardPass(int id) : id_(id) {}
 
@@ -41,11 +43,8 @@ bool is_part_of_step(const runtime::DoubtPtr& doubt);
 // Whether this is the doubt of a step that has waited for its checks.
 bool is_known_to_pass(const runtime::DoubtPtr& doubt);
 
-// Of the op that the thread is recording.
-runtime::Derivation current_derivation();
-
-// What the thread's next op depends on before it has read anything.
-runtime::DoubtPtr ambient_doubt();
+// What the thread's next op outside a backward pass depends on before it has read anything.
+runtime::DoubtPtr doubt_of_step();
 
 // A gradient that a failed pass left is empty to the passes that follow the raising of its error.
 void forget_failed_gradient(runtime::Slot& updated);

@@ -33,6 +33,7 @@ def _begin(optimizer: Optimizer) -> None:
     history = _histories.get(optimizer) or _histories.setdefault(optimizer, _History())
     parameters = [each for group in optimizer.param_groups for each in group["params"]]
     new = [id(x) for x in parameters if id(x) not in history.stepped and x.grad is not None]
+    history.hidden = []  # A step that raised may have left some.
     if _C.begin_step(parameters, bool(new)):
         history.hidden = [(each, each.grad) for each in parameters]
         for each in parameters:

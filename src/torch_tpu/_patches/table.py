@@ -192,7 +192,7 @@ PATCHES = (
         module="torch.autograd",
         versions=_TORCH,
         reason="Autograd starts a thread for the device, and then refuses to run in a forked "
-        "child.",
+        "child. And a backward pass does not depend on the checks of its loss.",
         function="torch.host_programs:keep_backward_on_its_thread",
         test="patches/test_host_programs.py::test_a_program_for_the_cpu_never_meets_the_device",
         needs=("_engine_run_backward", "graph._engine_run_backward"),

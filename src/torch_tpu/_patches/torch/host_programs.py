@@ -12,10 +12,8 @@ from torch_tpu._compile import constant
 
 
 def keep_backward_on_its_thread(module: Any) -> None:
-    # A GPU needs autograd's threads.
-    if torch.cuda.device_count() == 0:
-        run = _C.on_calling_thread(module.graph._engine_run_backward)
-        module._engine_run_backward = module.graph._engine_run_backward = run
+    run = _C.wrap_backward(module.graph._engine_run_backward, torch.cuda.device_count() > 0)
+    module._engine_run_backward = module.graph._engine_run_backward = run
 
 
 def _on_host_until_started(make: Callable[..., Any]) -> Callable[..., Any]:
