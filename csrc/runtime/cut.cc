@@ -170,6 +170,7 @@ void cut(int index, Recorder recorder) {
   Executor& executor = Executor::current();
   executor.require_values();
   Device& device = runtime.device(index);
+  runtime.errors.tidy();
   host::interruptibly([&] {
     device.pending.await_claims(recorder);
     device.cut_policy.reset(recorder);
@@ -178,7 +179,6 @@ void cut(int index, Recorder recorder) {
     if (executor.is_dry) Cut(device, recorder, runtime.runner).run();
     Cut(device, recorder, executor).run();
   });
-  runtime.errors.tidy();
   runtime.diagnostics.reports.deliver();
 }
 

@@ -114,7 +114,9 @@ def given():
         "grouped_mm": [(cube, cube)],
         "int_mm": [(octets, octets.t())],
         "scaled_mm": [(float8, float8.t(), one, one * 2, None, None, torch.float32)],
-        "scaled_mm_v2": [(float8, float8.t(), [one], [0], [0], [one], [0], [0], None, torch.float32)],
+        "scaled_mm_v2": [
+            (float8, float8.t(), [one], [0], [0], [one], [0], [0], None, torch.float32)
+        ],
         "weight_int8pack_mm": [(x, octets, row)],
         "mm.dtype": [(narrow, narrow, torch.float32)],
         "bmm.dtype": [(narrow_cube, narrow_cube, torch.float32)],
@@ -123,8 +125,8 @@ def given():
         "batch_norm_stats": [(x, 0.5)],
         "batch_norm_update_stats": [(x, row, row, 0.1)],
         "batch_norm_elemt": [(x, row, row, mean, spread, 0.5)],
-        "batch_norm_gather_stats_with_counts": [(x, x[:2], y[:2], row, row, 0.1, 0.5, one.repeat(2))],
-        "batch_norm_backward": [(y, x, row, row, row, mean, spread, True, 0.5, [True] * 3, x[:0, 0])],
+        "batch_norm_gather_stats_with_counts": [(x, x[:2], y[:2], row, row, 0.1, 0.5, row[:2])],
+        "batch_norm_backward": [(y, x, row, row, row, mean, spread, True, 0.5, [True] * 3, one)],
         "batch_norm_backward_reduce": [(y, x, mean, spread, row, True, True, True)],
         "batch_norm_backward_elemt": [(y, x, mean, spread, row, row, row, count * 16)],
         "glu_jvp": [(glu, x, y, 1)],

@@ -227,7 +227,8 @@ DoubtPtr after_update(const DoubtPtr& old, const DoubtPtr& cause, bool reads_old
 }
 
 DoubtPtr unexpired(DoubtPtr doubt) {
-  return doubt && doubt->expiry_ && *doubt->expiry_ ? doubt->base_ : std::move(doubt);
+  if (doubt && doubt->expiry_ && *doubt->expiry_) return doubt->base_;
+  return doubt;
 }
 
 Findings resolve(const DoubtPtr& doubt) {

@@ -13,7 +13,7 @@ class Ledger {
  public:
   // Has the next cut compute `check`. Gives the doubt of what follows it.
   DoubtPtr watch(int device, ir::Value check, DoubtPtr before);
-  // After a cut, forgets the checks that are known to have passed, and those that were set aside.
+  // Forgets the checks that are known to have passed, and those that were set aside.
   void tidy();
   // Gives the fault of that check, which is this one unless another thread was first.
   std::shared_ptr<Fault> add(std::shared_ptr<Fault> fault);

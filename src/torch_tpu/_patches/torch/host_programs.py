@@ -1,4 +1,4 @@
-"""Keeps programs for the CPU as they were, where PyTorch acts otherwise if it has an accelerator."""
+"""Keeps programs for the CPU as they were, where an accelerator makes PyTorch act otherwise."""
 
 import functools
 import inspect

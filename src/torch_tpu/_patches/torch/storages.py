@@ -52,17 +52,18 @@ def _index(method: Any, storage: Storage, index: Any) -> Any:
 
 
 def _iterate(_: Any, storage: Storage) -> Iterator[int]:
-    return iter(storage.cpu())
+    yield from storage.cpu()
 
 
 def go_through_the_host(module: Any) -> None:
-    for name, ours in {
+    methods: dict[str, Callable[..., Any]] = {
         "_write_file": _read_on_host,
         "_set_from_file": _fill_from_file,
         "_byteswap": _change_on_host,
         "__getitem__": _index,
         "__iter__": _iterate,
-    }.items():
+    }
+    for name, ours in methods.items():
         _override(module.UntypedStorage, name, ours)
 
 
@@ -132,5 +133,5 @@ def exchange_through_dlpack(module: Any) -> None:
     for name in ("_to_dlpack", "_to_dlpack_versioned"):
         _override(torch._C, name, publishing)
     _override(torch.Tensor, "__dlpack_device__", describe)
-    torch._C._from_dlpack = take_with_owner
+    vars(torch._C)["_from_dlpack"] = take_with_owner
     vars(torch)["to_dlpack"] = module.to_dlpack = torch._C._to_dlpack
