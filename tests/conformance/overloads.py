@@ -153,9 +153,13 @@ def without_out(name):
     return re.sub(r"[._]out$", "", name)
 
 
-def candidates(name, inputs, source, may_guess):
+def listed_samples(name):
     given = overload_samples.given()
-    if listed := given.get(without_out(name)) or given.get(stem(name)):
+    return given.get(without_out(name)) or given.get(stem(name))
+
+
+def candidates(name, inputs, source, may_guess):
+    if listed := listed_samples(name):
         for each in listed:
             yield {x.name: adapted(value, x) for x, value in zip(inputs, each, strict=False)}
         return

@@ -3,7 +3,7 @@
 import zlib
 
 import pytest
-from conformance import checks, exceptions
+from conformance import checks, exceptions, overloads
 
 SAMPLES = 2
 # The checks that run besides the first of each entry, and those that the TPU compiler gets too.
@@ -11,7 +11,6 @@ OTHERS = {"one_in": 40, "seed": 20}
 VERIFIED = {"one_in": 8, "seed": 4}
 # Those of them that `make test` has time for.
 QUICK = {"one_in": 3, "seed": 1}
-QUICK_OVERLOADS = {"one_in": 20, "seed": 1}
 
 
 def is_chosen(check, one_in, seed):
@@ -23,7 +22,10 @@ def cases():
     for check in checks.all_checks():
         is_overload = check.suite == "overload"
         if is_overload or check.name not in seen or is_chosen(check, **OTHERS):
-            is_quick = is_chosen(check, **(QUICK_OVERLOADS if is_overload else QUICK))
+            # The other overloads wait a minute for their samples.
+            is_quick = (
+                overloads.listed_samples(check.name) if is_overload else is_chosen(check, **QUICK)
+            )
             marks = () if is_quick else pytest.mark.slow
             yield pytest.param(check, id=str(check), marks=marks)
         seen.add(check.name)
