@@ -62,7 +62,8 @@ RELOADS = {
     "legacy": functools.partial(saved, _use_new_zipfile_serialization=False),
     "pickle": lambda x: pickle.loads(pickle.dumps(x)),
     "deepcopy": copy.deepcopy,
-    "dlpack": torch.from_dlpack,
+    # On the CPU its storage would begin at the first element, which as_strided could tell.
+    "dlpack": lambda x: torch.from_dlpack(x, copy=x.storage_offset() > 0),
 }
 
 
