@@ -121,7 +121,7 @@ def test_dlpack_shares_memory_or_copies_to_the_host():
     torch.from_dlpack(x[4:]).mul_(2)
     torch.from_dlpack(torch.utils.dlpack.to_dlpack(x.view(2, 3).t()))[0] = 0
     assert x.tolist() == [0, 2, 3, 0, 10, 12]
-    assert torch.from_dlpack(x + 1)[1].item() == 3 and torch.from_dlpack(x[:0]).numel() == 0
+    assert torch.from_dlpack(x + 1)[1].item() == 3 and torch.from_dlpack(x[:0]).add_(1).numel() == 0
 
 
 def test_tensors_travel_between_processes(tmp_path):

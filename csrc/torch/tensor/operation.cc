@@ -56,7 +56,7 @@ Operation::Operation(const char* name, c10::DeviceIndex device, const at::Tensor
   }
   pass_ = BackwardPass::current();
   doubt_ = pass_ != nullptr ? pass_->doubt() : doubt_of_step();
-  if (updated != nullptr && updated->is_privateuseone()) {
+  if (updated != nullptr && updated->is_privateuseone() && updated->numel() > 0) {
     runtime::Slot& slot = slot_of(updated->storage());
     if (pass_ != nullptr) forget_failed_gradient(slot);
     updated_ = &slot;

@@ -126,9 +126,12 @@ def exchange_through_dlpack(module: Any) -> None:
     @functools.wraps(take)
     def take_with_owner(capsule: Any) -> torch.Tensor:
         x = take(capsule)
-        if _is_ours(x) and x.numel() > 0:
-            x.set_(x.untyped_storage(), x.storage_offset(), x.shape, x.stride())
-        return x
+        if not _is_ours(x):
+            return x
+        # An empty one has no address to find its owner by.
+        if x.numel() == 0:
+            return x.new_empty_strided(x.shape, x.stride())
+        return x.set_(x.untyped_storage(), x.storage_offset(), x.shape, x.stride())
 
     for name in ("_to_dlpack", "_to_dlpack_versioned"):
         _override(torch._C, name, publishing)
