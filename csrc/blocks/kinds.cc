@@ -17,7 +17,8 @@ bool has_own_offsets(const Sequence& sequence, int32_t position) {
 void collect_uses(const Sequence& sequence, int32_t position, Instance& instance) {
   const shapes::Trace& trace = sequence.trace();
   const auto add = [&](Use::Kind kind, int64_t value) {
-    instance.uses.push_back({kind, static_cast<int32_t>(value)});
+    instance.uses.push_back({kind, static_cast<int32_t>(value),
+                             kind == Use::Kind::Offset && trace[position].op == Op::Update});
     instance.kind.add(kind == Use::Kind::Inside ? value : ~static_cast<int64_t>(kind));
   };
   const Node& node = trace[position];
@@ -44,13 +45,14 @@ void collect_uses(const Sequence& sequence, int32_t position, Instance& instance
 class TemplateBuilder {
  public:
   TemplateBuilder(const Sequence& sequence, const std::vector<const Instance*>& instances,
-                  Template& result)
+                  bool moves_updates, Template& result)
       : sequence_(sequence), uses_(instances[0]->uses), result_(result), places_(uses_.size(), -1) {
     std::unordered_map<Hash, int32_t> known;
     for (int32_t i = 0; i < std::ssize(uses_); ++i) {
       if (uses_[i].kind == Use::Kind::Inside) continue;
       Hash column = Hash().add(static_cast<uint64_t>(uses_[i].kind));
-      bool varies = false;
+      bool varies = moves_updates && uses_[i].is_of_update && uses_[i].value > 0;
+      if (varies) column.add(i);
       for (const Instance* instance : instances) {
         column.add(instance->uses[i].value);
         varies = varies || instance->uses[i].value != uses_[i].value;
@@ -132,8 +134,8 @@ Instance::Instance(const Sequence& sequence, Range range) : range(range) {
 }
 
 Template::Template(const Sequence& sequence, const std::vector<const Instance*>& instances,
-                   const std::vector<int32_t>& outputs) {
-  TemplateBuilder builder(sequence, instances, *this);
+                   const std::vector<int32_t>& outputs, bool moves_updates) {
+  TemplateBuilder builder(sequence, instances, moves_updates, *this);
   const auto [first, end] = instances[0]->range;
   Values violated;
   for (int32_t item = first; item < end; ++item) {

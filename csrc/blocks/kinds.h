@@ -18,6 +18,8 @@ struct Use {
   };
   Kind kind;
   int32_t value;
+  // Of an offset: whether it is where an update writes.
+  bool is_of_update = false;
 };
 
 struct Instance {
@@ -32,9 +34,10 @@ struct Instance {
 // The graph for some instances of one kind. Uses that are equal in every instance share a
 // parameter or a word, and an offset that is the same in all stays a constant.
 struct Template {
-  // `outputs` are items, counted from the first of a range.
+  // `outputs` are items, counted from the first of a range. If it `moves_updates`, those that write
+  // beyond the start of an axis get a word for that, since other programs may write elsewhere.
   Template(const Sequence& sequence, const std::vector<const Instance*>& instances,
-           const std::vector<int32_t>& outputs);
+           const std::vector<int32_t>& outputs, bool moves_updates);
 
   ir::Graph graph;
   // For each parameter and each word, the index of a use that gives it.

@@ -53,12 +53,15 @@ struct Proposal {
 class Search {
  public:
   Search(const Sequence& sequence, const Costs& costs)
-      : costs_(costs), parts_{{sequence.size(), {0}}} {
-    constexpr uint64_t kBase = 0x9e3779b97f4a7c15;
+      : costs_(costs), stretches_(sequence), parts_{{sequence.size(), {0}}} {
+    std::vector<Piece> alone;
     for (int32_t item = 0; item < sequence.size(); ++item) {
-      prefixes_.push_back(prefixes_.back() * kBase + sequence.token(item));
-      powers_.push_back(powers_.back() * kBase);
+      if (!sequence.stands_alone(item)) continue;
+      int32_t end = item + 1;
+      while (!costs.may_cut_before(end)) ++end;
+      alone.push_back({0, 0, item, end - item});
     }
+    if (!alone.empty()) cut(alone);
   }
 
   std::vector<Range> run() {
@@ -72,10 +75,7 @@ class Search {
   }
 
  private:
-  // A rare collision only makes for a poor choice, since blocks are compared in full later.
-  uint64_t hash(int32_t first, int32_t length) const {
-    return prefixes_[first + length] - prefixes_[first] * powers_[length];
-  }
+  uint64_t hash(int32_t first, int32_t length) const { return stretches_.hash(first, length); }
 
   Proposal best_proposal() const {
     std::vector<Piece> marks;
@@ -182,17 +182,9 @@ class Search {
   std::vector<Piece> pieces_of_large_parts() const {
     std::vector<Piece> pieces;
     for (int32_t part = 0; part < std::ssize(parts_); ++part) {
-      const int32_t end = parts_[part].end();
-      for (int32_t first = parts_[part].starts[0], best = 0;
-           costs_.size(first, end) > kLargestBlock; first = best) {
-        best = end;
-        for (int32_t at = first + 1;
-             at < end && (best == end || costs_.size(first, at) <= kLargestBlock); ++at) {
-          if (!costs_.may_cut_before(at) || costs_.size(first, at) < kLargestBlock / 2) continue;
-          if (best == end || costs_.crossing(at) < costs_.crossing(best)) best = at;
-        }
-        pieces.push_back({0, part, first, best - first});
-      }
+      for (const auto [first, end] :
+           divide_if_large({parts_[part].starts[0], parts_[part].end()}, costs_))
+        pieces.push_back({0, part, first, end - first});
     }
     return pieces;
   }
@@ -243,11 +235,35 @@ class Search {
   }
 
   const Costs& costs_;
-  std::vector<uint64_t> prefixes_{0}, powers_{1};
+  Stretches stretches_;
   std::vector<Part> parts_;
 };
 
 }  // namespace
+
+Stretches::Stretches(const Sequence& sequence) {
+  constexpr uint64_t kBase = 0x9e3779b97f4a7c15;
+  for (int32_t item = 0; item < sequence.size(); ++item) {
+    prefixes_.push_back(prefixes_.back() * kBase + sequence.token(item));
+    powers_.push_back(powers_.back() * kBase);
+  }
+}
+
+std::vector<Range> divide_if_large(Range range, const Costs& costs) {
+  std::vector<Range> pieces;
+  const int32_t end = range.end;
+  for (int32_t first = range.first, best = 0; first < end; first = best) {
+    best = end;
+    const bool is_large = costs.size(first, end) > kLargestBlock;
+    for (int32_t at = first + 1;
+         is_large && at < end && (best == end || costs.size(first, at) <= kLargestBlock); ++at) {
+      if (!costs.may_cut_before(at) || costs.size(first, at) < kLargestBlock / 2) continue;
+      if (best == end || costs.crossing(at) < costs.crossing(best)) best = at;
+    }
+    pieces.push_back({first, best});
+  }
+  return pieces;
+}
 
 std::vector<Range> find_repeats(const Sequence& sequence, const Costs& costs) {
   return Search(sequence, costs).run();

@@ -18,4 +18,20 @@ inline constexpr double kBlockCost = 8;
 // and so that each range has enough work to be worth a launch.
 std::vector<Range> find_repeats(const Sequence& sequence, const Costs& costs);
 
+// Divides a range into pieces of at most the largest block, where little has to be stored.
+std::vector<Range> divide_if_large(Range range, const Costs& costs);
+
+// Hashes any stretch of a sequence's tokens in constant time. A rare collision only makes for a
+// poor choice, since blocks are compared in full later.
+class Stretches {
+ public:
+  explicit Stretches(const Sequence& sequence);
+  uint64_t hash(int32_t first, int32_t length) const {
+    return prefixes_[first + length] - prefixes_[first] * powers_[length];
+  }
+
+ private:
+  std::vector<uint64_t> prefixes_{0}, powers_{1};
+};
+
 }  // namespace tpu::blocks

@@ -35,6 +35,11 @@ class Sequence {
   int32_t result_index(int32_t position) const { return nodes_[position].result; }
   bool is_flag(int32_t position) const { return result_index(position) >= first_flag_; }
 
+  // See ir::attr::Call.
+  bool stands_alone(int32_t item) const {
+    const auto* call = std::get_if<ir::attr::Call>(&trace_[position(item)].attributes);
+    return call != nullptr && call->stands_alone;
+  }
   // Equal for items that do the same, whatever they do it to and at whatever offsets.
   uint64_t token(int32_t item) const { return nodes_[items_[item]].token; }
   // Calls `visit` with the position of each item or parameter that a node reads, through floats.

@@ -5,6 +5,7 @@
 #include <unordered_set>
 
 #include "blocks/kinds.h"
+#include "blocks/turns.h"
 #include "ir/build/builder.h"
 #include "ir/donation.h"
 
@@ -61,8 +62,10 @@ Graph prepared(Graph graph, Signature signature) {
 
 class Splitter {
  public:
-  Splitter(const Graph& graph, Signature signature, const std::vector<bool>& donatable)
-      : graph_(graph),
+  Splitter(const Graph& graph, Signature signature, const std::vector<bool>& donatable,
+           bool by_turns)
+      : by_turns_(by_turns),
+        graph_(graph),
         donatable_(donatable),
         inputs_(static_cast<int32_t>(graph.parameters.size()) - (signature.words > 0)),
         outputs_(static_cast<int32_t>(std::ssize(graph.results) - signature.checks)),
@@ -82,7 +85,7 @@ class Splitter {
       for (int32_t& word : step.words)
         word = word < 0 ? ~word : word + static_cast<int32_t>(split_.schedule.constants.size());
     }
-    split_.schedule.runs_to_earn_whole = runs_to_earn_whole();
+    split_.schedule.runs_to_earn_whole = by_turns_ ? 0 : runs_to_earn_whole();
     return std::move(split_);
   }
 
@@ -92,14 +95,21 @@ class Splitter {
   // Ranges with the same tokens may yet be wired differently. Neighbours that turn out to be the
   // only ones of their kinds are joined again.
   void find_instances() {
+    if (by_turns_) {
+      for (const Range range : find_turns(sequence_, costs_))
+        instances_.emplace_back(sequence_, range);
+      return;
+    }
     std::vector<Instance> found;
     std::unordered_map<Hash, int> counts;
     for (const Range range : find_repeats(sequence_, costs_))
       ++counts[found.emplace_back(sequence_, range).kind];
+    const auto may_join = [&](const Instance& instance) {
+      return counts[instance.kind] == 1 && !sequence_.stands_alone(instance.range.first);
+    };
     for (size_t i = 0, next = 0; i < found.size(); i = next) {
       const int32_t first = found[i].range.first;
-      for (next = i + 1; next < found.size() && counts[found[i].kind] == 1 &&
-                         counts[found[next].kind] == 1 &&
+      for (next = i + 1; next < found.size() && may_join(found[i]) && may_join(found[next]) &&
                          costs_.size(first, found[next].range.end) <= kLargestBlock;) {
         ++next;
       }
@@ -119,6 +129,12 @@ class Splitter {
   }
 
   bool is_worth_it() const {
+    // Other programs will have most of these blocks too.
+    const auto stands_alone = [&](const Instance& each) {
+      return sequence_.stands_alone(each.range.first);
+    };
+    if (instances_.size() > 1 && (by_turns_ || std::ranges::any_of(instances_, stands_alone)))
+      return true;
     double saved = 0, saved_bytes = 0;
     for (const Steps& kind : kinds()) {
       const auto [first, end] = instances_[kind[0]].range;
@@ -153,7 +169,7 @@ class Splitter {
     for (int32_t i = 0; i < outputs_; ++i) registers_[trace_.output_positions()[i]] = inputs_ + i;
     int32_t& count = split_.schedule.register_count = inputs_ + outputs_;
     for (int32_t step = 0; step < std::ssize(instances_); ++step) {
-      for (const auto [kind, at] : instances_[step].uses) {
+      for (const auto [kind, at, is_of_update] : instances_[step].uses) {
         if (kind != Use::Kind::Outside) continue;
         if (registers_[at] < 0)
           registers_[at] = trace_[at].op == Op::Parameter ? parameters.at(&trace_[at]) : count++;
@@ -189,7 +205,8 @@ class Splitter {
         // A rare instance may store more in vain, since it does so only once.
         const int64_t wasted = (bytes(both) - bytes(group.first)) * std::ssize(group.second) +
                                (bytes(both) - bytes(outputs)) * std::ssize(steps);
-        return wasted <= (kNegligibleBytes + bytes(group.first) / 4) * std::ssize(kind);
+        return !by_turns_ &&
+               wasted <= (kNegligibleBytes + bytes(group.first) / 4) * std::ssize(kind);
       };
       const auto group = std::ranges::find_if(groups, suits);
       if (group == groups.end()) {
@@ -213,7 +230,7 @@ class Splitter {
   void add_blocks(const std::vector<int32_t>& outputs, const Steps& steps) {
     std::vector<const Instance*> instances;
     for (const int32_t step : steps) instances.push_back(&instances_[step]);
-    const Template common(sequence_, instances, outputs);
+    const Template common(sequence_, instances, outputs, /*moves_updates=*/by_turns_);
     std::map<std::vector<bool>, Steps> by_donatable;
     for (const int32_t step : steps) by_donatable[fill_step(step, common, outputs)].push_back(step);
 
@@ -228,7 +245,7 @@ class Splitter {
         int64_t copied = 0;
         for (size_t i = 0; i < paired.size(); ++i)
           copied += paired[i] != block.donatable[i] ? common.graph.parameters[i].bytes() : 0;
-        return copied <= kNegligibleBytes;
+        return copied <= (by_turns_ ? 0 : kNegligibleBytes);
       };
       const auto block =
           std::find_if(split_.blocks.begin() + first_block, split_.blocks.end(), suits) -
@@ -256,7 +273,7 @@ class Splitter {
     }
     std::vector<uint32_t>& constants = split_.schedule.constants;
     for (const int32_t use : common.words) {
-      const auto [kind, value] = instance.uses[use];
+      const auto [kind, value, is_of_update] = instance.uses[use];
       // Until all constants are known, they count from -1 downwards.
       step.words.push_back(kind == Use::Kind::Word ? value
                                                    : ~static_cast<int32_t>(constants.size()));
@@ -270,6 +287,8 @@ class Splitter {
     return donatable;
   }
 
+  // Then no choice may depend on how often anything occurs.
+  bool by_turns_;
   const Graph& graph_;
   const std::vector<bool>& donatable_;
   int32_t inputs_, outputs_;
@@ -283,11 +302,25 @@ class Splitter {
   Split split_;
 };
 
+Split one_for_each_result(const Graph& graph) {
+  const auto count = static_cast<int32_t>(graph.results.size());
+  Split split{.schedule = {.register_count = 2 * count}};
+  for (int32_t i = 0; i < count; ++i) {
+    split.blocks.push_back({{{graph.parameters[i]}, {graph.results[i]}}, {false}});
+    split.schedule.steps.push_back(
+        {.block = i, .arguments = {{i, true, false}}, .results = {count + i}});
+  }
+  return split;
+}
+
 }  // namespace
 
 std::optional<Split> split(const Graph& graph, Signature signature,
-                           const std::vector<bool>& donatable) {
-  return Splitter(prepared(graph, signature), signature, donatable).run();
+                           const std::vector<bool>& donatable, Splitting splitting) {
+  if (splitting == Splitting::None) return std::nullopt;
+  if (splitting == Splitting::ByResults) return one_for_each_result(graph);
+  return Splitter(prepared(graph, signature), signature, donatable, splitting == Splitting::ByTurns)
+      .run();
 }
 
 Schedule whole_schedule(int64_t parameters, int64_t results, Signature signature) {

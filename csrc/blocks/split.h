@@ -24,10 +24,21 @@ struct Split {
   Schedule schedule;
 };
 
+enum class Splitting : uint8_t {
+  None,
+  // Into whatever is the least to compile.
+  ByRepeats,
+  // Into blocks that serve for any count of turns of its loops.
+  ByTurns,
+  // Each result is computed from the parameter in its place alone, and by a block of its own.
+  ByResults
+};
+
 // Gives nothing if the graph is better compiled whole. `donatable` is for its inputs. The result
 // depends on the graph alone, and on the order in which its nodes were made.
 std::optional<Split> split(const ir::Graph& graph, Signature signature,
-                           const std::vector<bool>& donatable);
+                           const std::vector<bool>& donatable,
+                           Splitting splitting = Splitting::ByRepeats);
 
 // One launch of a graph with these counts of parameters and results.
 Schedule whole_schedule(int64_t parameters, int64_t results, Signature signature);

@@ -40,7 +40,7 @@ Numbers groups_of(const shapes::Trace& trace) {
 
 // All that must be equal: everything but offsets, donation and the ids of groups.
 Hash outline(const shapes::Trace& trace, const Numbers& groups) {
-  Hash hash;
+  Hash hash = trace.functions();
   for (int32_t at = 0; at < trace.size(); ++at) {
     const Node* node = &trace[at];
     hash.add_all(node->shape).add(trace.output_index(node));
@@ -140,7 +140,8 @@ programs::Selection Agreement::select(const shapes::Trace& trace, std::vector<bo
   const blocks::Signature signature{shapes::count_words(trace) + std::ssize(padding.capacities),
                                     std::ssize(trace.checks())};
   selection.program = cache.find_or_compile(
-      {key, graph, signature, donatable, flags, world->ranks(), devices, may_split},
+      {key, graph, signature, donatable, flags, world->ranks(), devices,
+       may_split ? programs::Splitting::ByRepeats : programs::Splitting::None},
       str("a program with ", trace.collectives().size(),
           " fused collective(s), whose sizes are exact"));
   selection.launch_id = world->next_launch_id(devices);

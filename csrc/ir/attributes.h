@@ -50,7 +50,8 @@ enum class Violation : uint8_t {
   FailedAssertion
 };
 
-// How a window slides along one axis. `low` and `high` pad its ends, and may be negative.
+// How a window slides along one axis. `low` and `high` pad its ends, and may be negative. All that
+// `high` decides is the count of positions, so it is no part of a program's structure.
 struct Slide {
   int64_t size = 1, stride = 1, dilation = 1, low = 0, high = 0;
   int64_t input_dilation = 1;
@@ -70,6 +71,8 @@ struct Foreign {
   // portable one has its kernels interpreted, and may be empty where TPU kernels run.
   std::string for_tpu, portable;
   double flops = 0;
+  // Equal for the exports of one function at all sizes.
+  int64_t family = 0;
   TPU_FIELDS(id)
 
   static std::string symbol(int64_t id) { return "foreign_" + std::to_string(id); }
@@ -206,7 +209,12 @@ struct Branch {
 struct Call {
   std::shared_ptr<const Foreign> function;
   std::vector<Type> results;
-  TPU_FIELDS(function, results)
+  // Those that the function was exported for, of each operand and then of each result. Values are
+  // cut or extended with zeros to fit. If there are none, they fit as they are.
+  std::vector<Dims> own_shapes;
+  // It changes with sizes that the rest of its program pads, so it gets a block of its own.
+  bool stands_alone = false;
+  TPU_FIELDS(function, results, own_shapes, stands_alone)
 };
 
 struct Result {

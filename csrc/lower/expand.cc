@@ -5,6 +5,7 @@
 
 #include "ir/build/builder.h"
 #include "ir/build/math.h"
+#include "ir/results.h"
 
 namespace tpu::lower {
 
@@ -48,6 +49,19 @@ Value expand_threefry(const Node& /*node*/, const Values& operands) {
     }
   }
   return x ^ y;
+}
+
+Value expand_call(const Node& node, const Values& operands) {
+  const auto& [function, wanted, own_shapes, stands_alone] = node.as<attr::Call>();
+  if (own_shapes.empty()) return {};
+  auto own = own_shapes.begin();
+  Values arguments;
+  for (const Value& x : operands) arguments.push_back(resize(x, *own++));
+  std::vector<Type> types = wanted;
+  for (Type& type : types) type.shape = *own++;
+  Values results = call(function, arguments, types);
+  for (int64_t i = 0; i < results.size(); ++i) results[i] = resize(results[i], wanted[i].shape);
+  return tuple(std::move(results));
 }
 
 Value expand_update(const Node& node, const Values& operands) {

@@ -7,6 +7,8 @@ namespace tpu::lower {
 
 ir::Value expand_threefry(const ir::Node& node, const ir::Values& operands);
 ir::Value expand_update(const ir::Node& node, const ir::Values& operands);
+// Fits the operands of a foreign function to its own sizes, and its results to the node's.
+ir::Value expand_call(const ir::Node& node, const ir::Values& operands);
 // Overwriting at one index is an update, which XLA does in place. Gives nothing otherwise.
 ir::Value expand_single_scatter(const ir::Node& node, const ir::Values& operands);
 // The first few of a long sort, in linear time. Gives nothing for other slices.

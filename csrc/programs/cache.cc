@@ -48,8 +48,7 @@ ProgramPtr whole_program(const BlockPtr& block, blocks::Signature signature) {
 struct ProgramCache::Draft {
   explicit Draft(const Recipe& recipe) {
     ir::Graph graph = recipe.graph();
-    auto split =
-        recipe.may_split ? blocks::split(graph, recipe.signature, recipe.donatable) : std::nullopt;
+    auto split = blocks::split(graph, recipe.signature, recipe.donatable, recipe.splitting);
     if (split) {
       inputs = ir::types_of(std::span(graph.parameters)
                                 .first(graph.parameters.size() - (recipe.signature.words > 0)));

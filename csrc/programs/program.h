@@ -8,6 +8,8 @@
 
 namespace tpu::programs {
 
+using blocks::Splitting;
+
 // What a cut runs: one block, or a schedule that launches several, most of them many times.
 struct Program {
   Program(std::vector<BlockPtr> blocks, blocks::Schedule schedule, std::vector<ir::Type> inputs,
@@ -35,7 +37,7 @@ struct Recipe {
   // As in a BlockSource.
   pjrt::Options flags;
   std::vector<int64_t> ranks, devices;
-  bool may_split = true;
+  Splitting splitting = Splitting::ByRepeats;
 };
 
 }  // namespace tpu::programs

@@ -2,6 +2,7 @@
 
 #include "programs/cache.h"
 #include "programs/explain.h"
+#include "programs/loop_families.h"
 #include "programs/shape_history.h"
 
 namespace tpu::programs {
@@ -12,6 +13,8 @@ struct Selection {
   ir::Numbers symbol_values;
   // For a program with collectives.
   int launch_id = 0;
+  // For each input and output, the bits of its axes that are fitted; or empty.
+  std::vector<uint32_t> fitted_inputs, fitted_outputs;
 };
 
 // Poisoned is for tests: see shapes::close.
@@ -23,18 +26,27 @@ class ProgramSelector {
  public:
   explicit ProgramSelector(ProgramCache& cache);
 
-  // `flags` are for the compiler, besides the platform's own.
-  Selection select(const shapes::Trace& trace, const std::vector<bool>& donatable,
-                   const pjrt::Options& flags);
+  struct Query {
+    const shapes::Trace& trace;
+    const std::vector<bool>& donatable;
+    // For the compiler, besides the platform's own.
+    const pjrt::Options& flags;
+    // The capacities of the inputs' fitted axes. It is only asked if there is no exact program.
+    std::function<std::vector<shapes::Given>()> given;
+  };
+  Selection select(const Query& query);
 
   void set_padding_mode(PaddingMode mode) { mode_ = mode; }
   void clear();
 
  private:
+  class Search;
+
   std::shared_ptr<ShapeHistory> history_of(const Hash& structure);
 
   ProgramCache& cache_;
   Explainer explainer_;
+  LoopFamilies families_;
   std::atomic<PaddingMode> mode_;
   Mutex mutex_;
   RecentMap<Hash, std::shared_ptr<ShapeHistory>> histories_;

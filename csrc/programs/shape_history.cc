@@ -30,9 +30,13 @@ std::vector<bool> ShapeHistory::observe(const shapes::Trace& trace,
 
 // The bar rises as programs are earned, since data sorted by length repeats each size for a
 // while and never returns to it.
-ShapeHistory::Verdict ShapeHistory::judge_miss(const Hash& key, bool slow_to_compile) {
+ShapeHistory::Verdict ShapeHistory::judge_miss(const Hash& key, const ir::Numbers& numbers,
+                                               bool slow_to_compile) {
   constexpr int kRemembered = 64, kOccurrencesToPrepare = 32;
   const std::scoped_lock lock(mutex_);
+  ++misses_;
+  highest_.resize(numbers.size());
+  for (size_t i = 0; i < numbers.size(); ++i) highest_[i] = std::max(highest_[i], numbers[i]);
   if (const auto waiting = countdowns_.find(key); waiting != countdowns_.end()) {
     if (--waiting->second > 0) return Verdict::Pad;
     countdowns_.erase(waiting);
@@ -78,8 +82,8 @@ std::optional<shapes::Padding> ShapeHistory::foresee(const shapes::Trace& trace,
   const ir::Numbers numbers = numbers_after(runs);
   const auto covers = [&](const auto& other) { return other->padding.cover(numbers).has_value(); };
   if (std::ranges::min(numbers) < 0 || std::ranges::any_of(paddings_, covers)) return std::nullopt;
-  return shapes::choose_padding(trace, pattern_.value_or(padded.padding.pattern), numbers,
-                                numbers_after(runs - 1));
+  return shapes::choose_padding(trace, pattern_.value_or(padded.padding.pattern),
+                                {numbers, numbers_after(runs - 1)});
 }
 
 void ShapeHistory::widen_pattern(const shapes::Pattern& other) {
@@ -87,10 +91,29 @@ void ShapeHistory::widen_pattern(const shapes::Pattern& other) {
   pattern_ = pattern_ ? shapes::generalise(*pattern_, other) : other;
 }
 
-std::optional<shapes::Padding> ShapeHistory::choose_padding(const shapes::Trace& trace) {
+shapes::Pattern ShapeHistory::pattern() {
   const std::scoped_lock lock(mutex_);
-  return shapes::choose_padding(trace, pattern_.value_or(trace.numbers()), trace.numbers(),
-                                previous_);
+  return pattern_.value_or(shapes::Pattern());
+}
+
+shapes::Occurrences ShapeHistory::occurrences(const ir::Numbers& numbers) {
+  const std::scoped_lock lock(mutex_);
+  return {numbers, previous_, highest_, std::max<int64_t>(misses_, 1)};
+}
+
+bool ShapeHistory::can_afford(const shapes::Padding::Work& work) {
+  constexpr double kRunsInReserve = 8;
+  const std::scoped_lock lock(mutex_);
+  return work.padded <= 2 * work.allowed &&
+         saved_work_ + work.allowed - work.padded >= kRunsInReserve * work.exact;
+}
+
+void ShapeHistory::account(const shapes::Padding::Work& work) {
+  // So that a lasting change to smaller sizes soon gets its program.
+  constexpr double kMostRunsSaved = 64;
+  if (work.exact == 0) return;
+  const std::scoped_lock lock(mutex_);
+  saved_work_ = std::min(saved_work_ + work.allowed - work.padded, kMostRunsSaved * work.exact);
 }
 
 ShapeHistory::Paddings ShapeHistory::paddings() {
@@ -116,13 +139,18 @@ std::string ShapeHistory::serialize() {
     entry.list(each->padding.pattern);
     entry.list(each->padding.capacities);
     entry.list(each->padding.largest);
+    entry.list(each->padding.fitted);
+    entry.list(std::array{std::ssize(each->padding.work)});
+    for (const ir::Numbers& factors : each->padding.work) entry.list(factors);
   }
   return entry.finish();
 }
 
 void ShapeHistory::adopt(std::string_view serialized, const shapes::Trace& trace) {
   for (host::EntryReader reader(serialized); !reader.rest().empty();) {
-    shapes::Padding padding{reader.list(), reader.list(), reader.list()};
+    shapes::Padding padding{reader.list(), reader.list(), reader.list(), reader.list()};
+    padding.work.resize(reader.list().at(0));
+    for (ir::Numbers& factors : padding.work) factors = reader.list();
     // The other process's pattern says what varies here too only if this trace fits it.
     if (shapes::match(padding.pattern, trace.numbers())) widen_pattern(padding.pattern);
     add(std::move(padding));

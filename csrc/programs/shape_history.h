@@ -27,11 +27,11 @@ class ShapeHistory {
   // differ. So this gives the set of an earlier occurrence if those copies are small.
   std::vector<bool> observe(const shapes::Trace& trace, const std::vector<bool>& donatable);
 
-  // Notes that the numbers which `key` stands for found no exact program. If they come often, they
+  // Notes that `numbers`, for which `key` stands, found no exact program. If they come often, they
   // should get one and stop paying for padding. Where that is `slow_to_compile`, it is prepared in
   // the background and taken a fixed count of occurrences later, so that timing decides nothing.
   enum class Verdict : uint8_t { Pad, PadAndPrepare, Exact };
-  Verdict judge_miss(const Hash& key, bool slow_to_compile);
+  Verdict judge_miss(const Hash& key, const ir::Numbers& numbers, bool slow_to_compile);
 
   // Notes that a padded program ran with these values of its symbols. If they grow steadily and are
   // near its capacity, this gives the padding that they will need next; but only once.
@@ -40,8 +40,16 @@ class ShapeHistory {
 
   // From now on, the numbers in which `other` differs from what was seen before count as varying.
   void widen_pattern(const shapes::Pattern& other);
-  // A padding for all that has varied, with room for the sizes of `trace`.
-  std::optional<shapes::Padding> choose_padding(const shapes::Trace& trace);
+  // All that has varied, once it has been widened.
+  shapes::Pattern pattern();
+  // What is known before choosing a padding for `numbers`.
+  shapes::Occurrences occurrences(const ir::Numbers& numbers);
+
+  // A fitted program that does less work than it is allowed saves the difference. Once much has
+  // been saved, sizes that no program suits are rare, and a larger one takes them at the cost of
+  // some of that. So over any run from its start, the work stays within what is allowed.
+  bool can_afford(const shapes::Padding::Work& work);
+  void account(const shapes::Padding::Work& work);
 
   // The paddings that have been compiled, the cheapest first.
   Paddings paddings();
@@ -55,6 +63,10 @@ class ShapeHistory {
   std::optional<shapes::Pattern> pattern_;
   // The numbers of the last two occurrences, which tell a size that grows step by step.
   ir::Numbers latest_, previous_;
+  // Of the misses: the greatest of each number, and their count.
+  ir::Numbers highest_;
+  int64_t misses_ = 0;
+  double saved_work_ = 0;
   std::vector<std::vector<bool>> donations_;
   Paddings paddings_;
   std::deque<Hash> recent_misses_;

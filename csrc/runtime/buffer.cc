@@ -1,6 +1,7 @@
 #include "runtime/buffer.h"
 
 #include "runtime/device.h"
+#include "runtime/transfer.h"
 
 namespace tpu::runtime {
 
@@ -8,13 +9,34 @@ Allocation::Allocation(pjrt::Buffer buffer, Device& device, ir::DType dtype, ir:
     : buffer_(std::move(buffer)),
       device_(device),
       shape_(std::move(shape)),
-      bytes_(ir::product(shape_) * width(dtype)) {
+      bytes_(ir::product(shape_) * width(dtype)),
+      dtype_(dtype) {
   device_.memory.allocate(bytes_);
+}
+
+Allocation::Allocation(HostBytes elements, Device& device, ir::DType dtype, ir::Dims shape)
+    : Allocation(pjrt::Buffer(), device, dtype, std::move(shape)) {
+  is_deferred_ = true;
+  elements_ = std::move(elements);
+}
+
+HostBytes Allocation::elements() const {
+  const std::scoped_lock lock(mutex_);
+  return elements_;
 }
 
 Allocation::~Allocation() { device_.memory.free(bytes_); }
 
 const pjrt::Buffer& Allocation::buffer() const {
+  if (is_deferred_) {
+    std::call_once(sending_, [this] {
+      const HostBytes sent = elements();
+      buffer_ = send(device_, sent.get(), dtype_, shape_);
+      device_.uploads.note_sent_as_is(dtype_, shape_);
+      const std::scoped_lock lock(mutex_);
+      elements_ = nullptr;
+    });
+  }
   TPU_REQUIRE(buffer_, "a tensor of a run that is being planned has no memory");
   return buffer_;
 }
@@ -30,6 +52,16 @@ AllocationPtr Data::allocation() const {
 void Data::set_allocation(AllocationPtr allocation) {
   const std::scoped_lock lock(mutex_);
   std::swap(allocation_, allocation);
+}
+
+HostBytes Data::elements() const {
+  const std::scoped_lock lock(mutex_);
+  return elements_ || !allocation_ ? elements_ : allocation_->elements();
+}
+
+void Data::keep_elements(HostBytes elements) {
+  const std::scoped_lock lock(mutex_);
+  std::swap(elements_, elements);
 }
 
 ir::Value Data::known() const {

@@ -7,16 +7,23 @@ namespace tpu::runtime {
 
 struct Device;
 
+// Row-major elements on the host.
+using HostBytes = std::shared_ptr<const std::byte[]>;  // NOLINT(modernize-avoid-c-arrays)
+
 // A PJRT buffer, counted in its device's memory.
 class Allocation {
  public:
   Allocation(pjrt::Buffer buffer, Device& device, ir::DType dtype, ir::Dims shape);
+  // The buffer is made when it is first asked for; runtime/uploads.h says why.
+  Allocation(HostBytes elements, Device& device, ir::DType dtype, ir::Dims shape);
   Allocation(const Allocation&) = delete;
   Allocation& operator=(const Allocation&) = delete;
   ~Allocation();
 
   // Throws for the stand-ins of a dry run.
   const pjrt::Buffer& buffer() const;
+  // Null, unless the host still has them.
+  HostBytes elements() const;
   Device& device() const { return device_; }
   // With padding, which follows the elements along each axis.
   const ir::Dims& shape() const { return shape_; }
@@ -32,6 +39,11 @@ class Allocation {
   Device& device_;
   ir::Dims shape_;
   int64_t bytes_;
+  ir::DType dtype_;
+  bool is_deferred_ = false;
+  mutable std::once_flag sending_;
+  mutable SpinLock mutex_;
+  mutable HostBytes elements_;
 };
 using AllocationPtr = std::shared_ptr<const Allocation>;
 
@@ -46,10 +58,15 @@ class Data : public ir::Resource {
 
   AllocationPtr allocation() const;
   void set_allocation(AllocationPtr allocation);
+  // Of a small upload, which keeps them so that it can be sent again with other padding.
+  HostBytes elements() const;
+  void keep_elements(HostBytes elements);
   // For a stand-in, what computes it from real data; optional.
   ir::Value known() const;
   void set_known(ir::Value known);
 
+  // The bits of the axes whose padding is fitted; see shapes/buckets.h.
+  std::atomic<uint32_t> fitted_axes{0};
   const Source source;
   // Of the launch that made it, or 0.
   const uint64_t launch_number;
@@ -57,6 +74,7 @@ class Data : public ir::Resource {
  private:
   mutable SpinLock mutex_;
   AllocationPtr allocation_;
+  HostBytes elements_;
   ir::Value known_;
 };
 

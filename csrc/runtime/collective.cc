@@ -41,8 +41,7 @@ Value run_on_hosts(Device& device, Group& group, const Collective& collective, c
   copy_to_host(x, operand.data());
   Runtime::get().agreement.require_same(group, collective, x);
   group.carry(collective, x.dtype(), operand, result);
-  return make_data(allocate_from_host(device, result.data(), x.dtype(), type.shape()), x.dtype(),
-                   type.shape(), Data::Source::Host);
+  return make_upload(device, result.data(), x.dtype(), type.shape());
 }
 
 }  // namespace

@@ -214,7 +214,7 @@ void keep(int device, Value value) {
   Executor::current().keep(Runtime::get().device(device), std::move(value));
 }
 
-void finish_op(int device, uint32_t op) {
+void finish_op(int device, const RecordedOp& op) {
   if (!Executor::current().runs_what_is_recorded) return;
   Runtime& runtime = Runtime::get();
   const EagerMode mode = runtime.eager_mode();
@@ -231,7 +231,7 @@ void end_recorder(Recorder recorder) {
   for (int device = 0; device < kMostDevices && !runtime.in_bad_fork(); ++device) {
     runtime.device(device).pending.hand_over(
         kNobody, [&](Recorder owner, const Node* /*node*/) { return owner == recorder; });
-    runtime.device(device).cut_policy.reset(recorder);
+    runtime.device(device).cut_policy.forget(recorder);
     runtime.device(device).flags.reset(recorder);
   }
   if (!runtime.in_bad_fork()) runtime.errors.end_recorder(recorder);

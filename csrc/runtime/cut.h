@@ -1,6 +1,7 @@
 // Runs what is pending.
 #pragma once
 
+#include "runtime/periods.h"
 #include "runtime/slot.h"
 
 namespace tpu::runtime {
@@ -21,7 +22,7 @@ ir::Value ready_value(Slot& slot);
 // Has `value` computed though no tensor holds it, for the sake of its collectives.
 void keep(int device, ir::Value value);
 // Call after recording an op, with no value in hand. Cuts if the mode or the policy says so.
-void finish_op(int device, uint32_t op);
+void finish_op(int device, const RecordedOp& op);
 // Leaves what a thread has pending to the others.
 void end_recorder(Recorder recorder);
 

@@ -1,49 +1,77 @@
 #include "runtime/cut_policy.h"
 
 #include <algorithm>
-#include <span>
+#include <utility>
 
 #include "support/text.h"
 
 namespace tpu::runtime {
 namespace {
 
-constexpr size_t kUsualOps = 256, kHardOps = 65536;
+constexpr size_t kUsualOps = 40, kHardOps = 65536;
 // Pending ops keep what was uploaded for them alive.
 constexpr int64_t kSoftBytes = int64_t{256} << 20;
 constexpr int64_t kHardBytes = int64_t{1} << 30;
 
-// The shortest period that `ops` repeat at least twice, or 0. This is Knuth, Morris and Pratt's
-// table of borders.
-size_t find_period(std::span<const uint32_t> ops) {
-  if (ops.empty()) return 0;
-  std::vector<size_t> border(ops.size());
-  for (size_t i = 1, length = 0; i < ops.size(); ++i) {
-    while (length > 0 && ops[i] != ops[length]) length = border[length - 1];
-    if (ops[i] == ops[length]) ++length;
-    border[i] = length;
-  }
-  const size_t period = ops.size() - border.back();
-  return 2 * period <= ops.size() ? period : 0;
+constexpr uint64_t kBase = 0x9e3779b97f4a7c15;
+// A shorter turn may well be a part of other code, so it is known only until its loop ends.
+constexpr size_t kLeastLastingTurn = 16;
+constexpr int64_t kMostTurns = 4;
+
+uint64_t hash_of_last(const std::vector<uint64_t>& prefixes, size_t count, uint64_t power) {
+  return prefixes.back() - prefixes[prefixes.size() - 1 - count] * power;
 }
 
 }  // namespace
 
-bool CutPolicy::record_op(Recorder recorder, uint32_t op) {
+void CutPolicy::search(Stream& stream) {
+  const size_t count = stream.ops.size();
+  if (count >= std::min(stream.next_search_for_batches, stream.next_search)) {
+    stream.next_search_for_batches = count + count / 2;
+    stream.period = find_changing_batches(stream.ops);
+    stream.has_changing_batches = stream.period.has_value();
+  }
+  if (!stream.period && count >= stream.next_search) {
+    stream.period = find_period(stream.ops);
+    stream.next_search = std::max(kSoftOps, 2 * count);
+  }
+}
+
+void CutPolicy::learn_turn(const Stream& stream, size_t length) {
+  if (std::ranges::count(turns_, stream.recorder, &Turn::recorder) == kMostTurns)
+    turns_.erase(std::ranges::find(turns_, stream.recorder, &Turn::recorder));
+  uint64_t power = 1;
+  for (size_t i = 0; i < length; ++i) power *= kBase;
+  turns_.push_back({stream.recorder, length, hash_of_last(stream.prefixes, length, power), power});
+}
+
+bool CutPolicy::record_op(Recorder recorder, RecordedOp op) {
   const std::scoped_lock lock(mutex_);
   const auto found = std::ranges::find(streams_, recorder, &Stream::recorder);
   Stream& stream = found != streams_.end() ? *found : streams_.emplace_back(Stream{recorder});
-  std::vector<uint32_t>& ops = stream.ops;
-  if (ops.empty()) ops.reserve(kUsualOps);
-  ops.push_back(op);
-  if (timeline_.is_on() && stream.since == 0) stream.since = diagnostics::Timeline::now();
-  if (stream.period == 0 && ops.size() >= stream.next_search) {
-    // The first half may hold whatever came before the loop.
-    stream.period = find_period(std::span(ops).last(ops.size() / 2));
-    stream.next_search = std::max(kSoftOps, 2 * ops.size());
+  std::vector<RecordedOp>& ops = stream.ops;
+  if (ops.empty()) {
+    ops.reserve(kUsualOps);
+    stream.prefixes.reserve(kUsualOps);
   }
-  if (stream.period > 0) return ops.size() % stream.period == 0;
-  return ops.size() >= kHardOps || stream.uploaded_bytes >= kHardBytes;
+  op.uploaded = std::exchange(stream.latest_bytes, 0);
+  ops.push_back(op);
+  stream.prefixes.push_back(stream.prefixes.back() * kBase + 2 * uint64_t{op.id} +
+                            op.records_gradients + 1);
+  if (timeline_.is_on() && stream.since == 0) stream.since = diagnostics::Timeline::now();
+
+  stream.ends_with_turn = std::ranges::any_of(turns_, [&](const Turn& turn) {
+    return turn.recorder == recorder && turn.length <= ops.size() &&
+           hash_of_last(stream.prefixes, turn.length, turn.power) == turn.hash;
+  });
+  if (stream.ends_with_turn) return true;
+  if (!stream.period) search(stream);
+  if (!stream.period) return ops.size() >= kHardOps || stream.uploaded_bytes >= kHardBytes;
+  const auto [length, first] = *stream.period;
+  if ((ops.size() - first) % length != 0) return false;
+  if (stream.has_changing_batches) learn_turn(stream, length);
+  stream.ends_with_turn = stream.has_changing_batches;
+  return true;
 }
 
 void CutPolicy::record_upload(Recorder recorder, int64_t bytes) {
@@ -52,6 +80,7 @@ void CutPolicy::record_upload(Recorder recorder, int64_t bytes) {
   // With nothing pending, as while a model loads, an upload lives no longer than its tensor.
   if (stream == streams_.end()) return;
   stream->uploaded_bytes += bytes;
+  stream->latest_bytes += bytes;
   if (stream->uploaded_bytes >= kSoftBytes) stream->next_search = 0;
 }
 
@@ -60,6 +89,10 @@ void CutPolicy::reset(Recorder recorder) {
   std::unique_lock lock(mutex_);
   std::erase_if(streams_, [&](const Stream& stream) {
     if (recorder != kEverybody && stream.recorder != recorder) return false;
+    std::erase_if(turns_, [&](const Turn& turn) {
+      return turn.recorder == stream.recorder && turn.length < kLeastLastingTurn &&
+             !stream.ends_with_turn;
+    });
     if (stream.since != 0) {
       spans.push_back({diagnostics::Track::Recording, str("record ", stream.ops.size(), " ops"),
                        device_, stream.since, diagnostics::Timeline::now()});
@@ -68,6 +101,14 @@ void CutPolicy::reset(Recorder recorder) {
   });
   lock.unlock();
   for (diagnostics::Span& span : spans) timeline_.add(std::move(span));
+}
+
+void CutPolicy::forget(Recorder recorder) {
+  reset(recorder);
+  const std::scoped_lock lock(mutex_);
+  std::erase_if(turns_, [&](const Turn& turn) {
+    return recorder == kEverybody || turn.recorder == recorder;
+  });
 }
 
 }  // namespace tpu::runtime

@@ -5,6 +5,7 @@
 #include "runtime/errors/flags.h"
 #include "runtime/launch.h"
 #include "runtime/slot.h"
+#include "runtime/uploads.h"
 
 namespace tpu::runtime {
 
@@ -17,6 +18,7 @@ struct Device {
   // What has been recorded, and is yet to be launched.
   PendingSlots pending;
   CutPolicy cut_policy;
+  Uploads uploads;
   Flags flags;
   // What has been launched, and may be running.
   LaunchQueue queue;

@@ -44,40 +44,18 @@ void copy_to_host(const Allocation& allocation, void* destination) {
   diagnostics.metrics.bytes_to_host += allocation.bytes();
 }
 
-// Fetches the `elements` at the start of each axis into a host array of `shape`.
+// Fetches the `elements` at the start of each axis.
 void copy_to_host(const Allocation& allocation, const Dims& elements, ir::DType dtype,
-                  std::byte* destination, const Dims& shape) {
-  if (allocation.shape() == shape) return copy_to_host(allocation, destination);
+                  std::byte* destination) {
+  if (allocation.shape() == elements) return copy_to_host(allocation, destination);
   std::vector<std::byte> source(allocation.bytes());
   copy_to_host(allocation, source.data());
-  std::vector<int64_t> starts;
-  ir::for_each_row(elements, ir::row_major_strides(shape),
-                   [&](int64_t /*row*/, int64_t offset) { starts.push_back(offset); });
-  ir::for_each_row(
-      elements, ir::row_major_strides(allocation.shape()), [&](int64_t row, int64_t offset) {
-        std::copy_n(source.data() + offset * width(dtype), elements.back() * width(dtype),
-                    destination + starts[row] * width(dtype));
-      });
-}
-
-AllocationPtr resize_on_device(const Allocation& allocation, ir::DType dtype, const Dims& shape) {
-  const auto graph = [&] {
-    const ir::Value input = ir::make(ir::Op::Parameter, dtype, allocation.shape());
-    return ir::Graph{{input}, {ir::resize(input, shape)}};
-  };
-  const Hash key = Hash()
-                       .add("repad")
-                       .add(static_cast<uint64_t>(dtype))
-                       .add_all(allocation.shape())
-                       .add_all(shape);
-  const programs::ProgramPtr program = Runtime::get().cache().find_or_compile(
-      {key, graph}, str("a buffer of ", allocation.shape(), " is needed as ", shape));
-  Device& device = allocation.device();
-  require_memory(device, program->peak_bytes);
-  auto execution = Runtime::get().runner.execute(*program->blocks[0], device,
-                                                 std::array{allocation.buffer().get()});
-  ++Runtime::get().diagnostics.metrics.executions;
-  return std::make_shared<Allocation>(std::move(execution.outputs[0]), device, dtype, shape);
+  const int64_t row_bytes = elements.back() * width(dtype);
+  ir::for_each_row(elements, ir::row_major_strides(allocation.shape()),
+                   [&](int64_t row, int64_t offset) {
+                     std::copy_n(source.data() + offset * width(dtype), row_bytes,
+                                 destination + row * row_bytes);
+                   });
 }
 
 }  // namespace
@@ -95,11 +73,15 @@ ir::Value copy_to_device(const ir::Value& value, int device) {
   Runtime& runtime = Runtime::get();
   PJRT_Device* const target = runtime.pjrt_device(device);
   const Data& data = data_of(value.node());
+  if (const HostBytes elements = data.elements())
+    return make_upload(runtime.device(device), elements.get(), value.dtype(), value.shape());
   const AllocationPtr source = data.allocation();
   require_memory(runtime.device(device), source->bytes());
   auto copy = std::make_shared<Allocation>(source->buffer().to_device(target),
                                            runtime.device(device), value.dtype(), source->shape());
-  return make_data(std::move(copy), value.dtype(), value.shape());
+  ir::Value result = make_data(std::move(copy), value.dtype(), value.shape());
+  data_of(result.node()).fitted_axes = data.fitted_axes.load();
+  return result;
 }
 
 void require_memory(Device& device, int64_t bytes) {
@@ -108,18 +90,33 @@ void require_memory(Device& device, int64_t bytes) {
   });
 }
 
-AllocationPtr allocate_from_host(Device& device, const void* source, ir::DType dtype,
-                                 const Dims& shape) {
+pjrt::Buffer send(const Device& device, const void* source, ir::DType dtype, const Dims& shape) {
   Runtime& runtime = Runtime::get();
-  const pjrt::Client& client = runtime.backend().client;
-  require_memory(device, ir::product(shape) * width(dtype));
   const Timeline::Scope span(runtime.diagnostics.timeline, Track::Transfers, "to the device",
                              device.index, ir::product(shape) * width(dtype));
-  auto allocation = std::make_shared<Allocation>(
-      client.upload(source, pjrt_type(dtype), shape, runtime.pjrt_device(device.index)), device,
-      dtype, shape);
-  runtime.diagnostics.metrics.bytes_to_device += allocation->bytes();
-  return allocation;
+  return runtime.backend().client.upload(source, pjrt_type(dtype), shape,
+                                         runtime.pjrt_device(device.index));
+}
+
+ir::Value make_upload(Device& device, const void* source, ir::DType dtype, const Dims& shape) {
+  const int64_t bytes = ir::product(shape) * width(dtype);
+  require_memory(device, bytes);
+  HostBytes elements;
+  AllocationPtr allocation;
+  if (device.uploads.should_wait(dtype, shape)) {
+    auto copy =
+        std::make_shared_for_overwrite<std::byte[]>(bytes);  // NOLINT(modernize-avoid-c-arrays)
+    std::copy_n(static_cast<const std::byte*>(source), bytes, copy.get());
+    allocation = std::make_shared<Allocation>(elements = std::move(copy), device, dtype, shape);
+    device.uploads.add(allocation);
+  } else {
+    allocation =
+        std::make_shared<Allocation>(send(device, source, dtype, shape), device, dtype, shape);
+  }
+  Runtime::get().diagnostics.metrics.bytes_to_device += bytes;
+  ir::Value value = make_data(std::move(allocation), dtype, shape, Data::Source::Host);
+  if (bytes <= Uploads::kSmallBytes) data_of(value.node()).keep_elements(std::move(elements));
+  return value;
 }
 
 pjrt::Buffer upload_words(const Device& device, std::span<const uint32_t> words) {
@@ -133,33 +130,19 @@ pjrt::Buffer upload_words(const Device& device, std::span<const uint32_t> words)
 void copy_to_host(const ir::Value& value, void* destination) {
   Runtime::get().require_not_forked();
   const AllocationPtr allocation = data_of(value.node()).allocation();
+  if (const HostBytes elements = allocation->elements()) {
+    std::copy_n(elements.get(), value.bytes(), static_cast<std::byte*>(destination));
+    Runtime::get().diagnostics.metrics.bytes_to_host += value.bytes();
+    return;
+  }
   try {
     host::interruptibly([&] {
-      copy_to_host(*allocation, value.shape(), value.dtype(), static_cast<std::byte*>(destination),
-                   value.shape());
+      copy_to_host(*allocation, value.shape(), value.dtype(), static_cast<std::byte*>(destination));
     });
   } catch (const Error&) {
     allocation->device().queue.forget_errors();
     throw;
   }
-}
-
-AllocationPtr padded_as(const ir::Node* input, const Dims& shape) {
-  Data& data = data_of(input);
-  AllocationPtr allocation = data.allocation();
-  if (allocation->shape() == shape) return allocation;
-  // A program is compiled for each pair of shapes. That is rare for the outputs of programs, but
-  // uploads come in every size; so they, and whatever is tiny, go by way of the host.
-  constexpr int64_t kTinyBytes = 16 << 10;
-  if (data.source != Data::Source::Host && allocation->bytes() > kTinyBytes) {
-    allocation = resize_on_device(*allocation, input->dtype, shape);
-  } else {
-    std::vector<std::byte> host(ir::product(shape) * width(input->dtype));
-    copy_to_host(*allocation, input->shape, input->dtype, host.data(), shape);
-    allocation = allocate_from_host(allocation->device(), host.data(), input->dtype, shape);
-  }
-  data.set_allocation(allocation);
-  return allocation;
 }
 
 }  // namespace tpu::runtime

@@ -15,11 +15,10 @@ ir::Value copy_to_device(const ir::Value& value, int device);
 
 // As Platform::require_memory.
 void require_memory(Device& device, int64_t bytes);
-AllocationPtr allocate_from_host(Device& device, const void* source, ir::DType dtype,
-                                 const ir::Dims& shape);
+pjrt::Buffer send(const Device& device, const void* source, ir::DType dtype, const ir::Dims& shape);
+// It may wait on the host; see runtime/uploads.h.
+ir::Value make_upload(Device& device, const void* source, ir::DType dtype, const ir::Dims& shape);
 pjrt::Buffer upload_words(const Device& device, std::span<const uint32_t> words);
 void copy_to_host(const ir::Value& value, void* destination);
-// The memory of an input, once it has the padding that a program expects.
-AllocationPtr padded_as(const ir::Node* input, const ir::Dims& shape);
 
 }  // namespace tpu::runtime

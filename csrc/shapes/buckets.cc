@@ -1,6 +1,9 @@
 #include "shapes/buckets.h"
 
 #include <bit>
+#include <cmath>
+#include <map>
+#include <set>
 
 namespace tpu::shapes {
 
@@ -13,6 +16,8 @@ constexpr int64_t kFreeCapacity = 128;
 constexpr int64_t kSmallestCapacity = 16;
 // Below this many elements, padding costs less than one more compile ever would.
 constexpr double kNegligibleVolume = 1 << 16;
+// And below this many multiplications, windows need no fitted sizes.
+constexpr double kNegligibleWork = 1 << 24;
 // Several padded axes multiply their waste.
 constexpr double kMostWaste = 32;
 // Sizes this close, such as n and n + 1, change buckets together.
@@ -29,9 +34,31 @@ int64_t bucket(int64_t size) {
   return (size + step - 1) / step * step;
 }
 
+// Eight steps to each doubling. So a capacity is a multiple of the strides that follow it, until
+// those have made it small.
+int64_t fine_bucket(double size) {
+  const auto whole = static_cast<int64_t>(std::ceil(size));
+  const auto step =
+      static_cast<int64_t>(std::max<uint64_t>(std::bit_ceil<uint64_t>(whole) / 16, 1));
+  return (whole + step - 1) / step * step;
+}
+
+double evaluate(const Numbers& factors, const Numbers& sizes) {
+  double result = 1;
+  for (const Term term : factors)
+    result *= static_cast<double>(is_symbol(term) ? sizes.at(symbol_index(term)) : term);
+  return result;
+}
+
+double evaluate(const std::vector<Numbers>& products, const Numbers& sizes) {
+  double total = 0;
+  for (const Numbers& factors : products) total += evaluate(factors, sizes);
+  return total;
+}
+
 // A free size: what it is, and how it got there from the previous occurrence.
 struct Size {
-  int64_t value = 0, change = 0;
+  int64_t value = 0, change = 0, highest = 0;
   // It is appended to: it now is what the result of a concatenation then was.
   bool growing = false;
 
@@ -42,8 +69,9 @@ struct Size {
 };
 
 // One for each symbol; those that are not free sizes stay zero.
-std::vector<Size> observe_sizes(const Trace& trace, const Symbols& symbols, const Numbers& numbers,
-                                const Numbers& previous) {
+std::vector<Size> observe_sizes(const Trace& trace, const Symbols& symbols,
+                                const Occurrences& seen) {
+  const Numbers &numbers = seen.numbers, &previous = seen.previous;
   std::vector<Size> sizes(symbols.count());
   for (int32_t at = 0; at < trace.size(); ++at) {
     const Node& node = trace[at];
@@ -52,6 +80,9 @@ std::vector<Size> observe_sizes(const Trace& trace, const Symbols& symbols, cons
       if (!symbols.is_free_size(shape[axis])) continue;
       Size& size = sizes[symbol_index(shape[axis])];
       size.value = numbers[trace.first_number(at) + axis];
+      size.highest =
+          std::max({size.highest, size.value,
+                    seen.highest.empty() ? 0 : seen.highest[trace.first_number(at) + axis]});
       if (previous.empty()) continue;
       const int64_t before = previous[trace.first_number(at) + axis];
       size.change = size.value - before;
@@ -93,53 +124,197 @@ Numbers find_largest(const Trace& trace, const Symbols& symbols, const Numbers& 
   return largest.largest;
 }
 
+// The windows that slide along sizes that vary.
+struct Windows {
+  Windows(const Trace& trace, const Symbols& symbols) {
+    std::map<Numbers, int64_t> counts;
+    for (int32_t at = 0; at < trace.size(); ++at) {
+      const Dims product = add(trace, symbols, at);
+      if (product.empty()) continue;
+      Numbers factors;
+      int64_t count = 1;
+      for (const Term term : product)
+        is_symbol(term) ? factors.push_back(term) : void(count *= term);
+      std::ranges::sort(factors);
+      sizes.insert(factors.begin(), factors.end());
+      counts[factors] += count;
+    }
+    for (const auto& [factors, count] : counts) work.emplace_back(factors).push_back(count);
+  }
+
+  std::vector<Numbers> work;
+  std::set<Term> sizes;
+
+ private:
+  // Gives the factors of the node's work, if it is one of them.
+  Dims add(const Trace& trace, const Symbols& symbols, int32_t at) {
+    const auto* convolution = std::get_if<attr::Convolve>(&trace[at].attributes);
+    const auto* pool = std::get_if<attr::Pool>(&trace[at].attributes);
+    if (convolution == nullptr && pool == nullptr) return {};
+    const Slides& slides = pool != nullptr ? pool->slides : convolution->slides;
+    const Dims input = symbols.shape(trace.operands(at)[0]);
+    const Dims along =
+        symbols.factors(input.slice(input.size() - std::ssize(slides), input.size()));
+    if (std::ranges::none_of(along, is_symbol)) return {};
+    std::ranges::copy_if(along, std::inserter(sizes, sizes.end()), is_symbol);
+    Dims product = symbols.shape(at);
+    if (pool != nullptr) {
+      for (const Slide& slide : slides) product.push_back(slide.size);
+    } else {
+      const Dims kernel = symbols.shape(trace.operands(at)[1]);
+      product.append(kernel.slice(1, kernel.size()));
+    }
+    return symbols.factors(product);
+  }
+};
+
+// With few occurrences, the next may well be the largest yet.
+double ceiling_of(const Size& size, int64_t occurrences) {
+  return static_cast<double>(size.highest) * (1 + 1 / static_cast<double>(occurrences));
+}
+
+// The windows' sizes get as much room as most of the budget pays for, so that some is left for
+// smaller pictures. No size gets much more than it has ever needed.
+void fit(Padding& padding, const Symbols& symbols, const std::vector<Size>& sizes,
+         const Windows& windows, const Numbers& values, const Numbers& inherited,
+         int64_t occurrences) {
+  constexpr double kShareOfBudget = 0.8;
+  constexpr int kTrials = 32;
+  constexpr int64_t kLargestCoarse = 64;
+  const auto slides = [&](size_t i) {
+    return windows.sizes.contains(symbol(static_cast<int64_t>(i)));
+  };
+  padding.work = windows.work;
+  padding.capacities = choose_capacities(sizes, {kFreeCapacity, kSmallestCapacity});
+  // What is appended to must keep to the buckets, as must the sizes that move with it.
+  const bool any_grows = std::ranges::any_of(sizes, &Size::growing);
+  for (size_t i = 0; i < sizes.size(); ++i) {
+    if (sizes[i].value == 0 || (inherited[i] == 0 && !slides(i) && any_grows)) continue;
+    const int64_t most = fine_bucket(std::min(ceiling_of(sizes[i], occurrences),
+                                              static_cast<double>(most_capacity(sizes[i].value))));
+    padding.capacities[i] = inherited[i] > 0         ? inherited[i]
+                            : most <= kLargestCoarse ? bucket(most)
+                                                     : most;
+  }
+  for (int trial = kTrials; trial >= 0; --trial) {
+    for (size_t i = 0; i < sizes.size(); ++i) {
+      if (inherited[i] > 0 || !slides(i)) continue;
+      const double scaled =
+          static_cast<double>(values[i]) * std::exp2(static_cast<double>(trial) / kTrials);
+      // One that grows has always just reached its highest.
+      const double most = sizes[i].growing ? scaled : ceiling_of(sizes[i], occurrences);
+      padding.capacities[i] = fine_bucket(std::min(scaled, most));
+    }
+    const auto [padded, exact, allowed] = padding.work_for(values, inherited);
+    if (exact == 0 || padded <= exact * std::pow(allowed / exact, kShareOfBudget)) break;
+  }
+  for (int64_t i = 0; i < symbols.count(); ++i) {
+    const auto is_fitted = [&](Term term) {
+      return is_symbol(term) && (inherited[symbol_index(term)] > 0 || windows.sizes.contains(term));
+    };
+    padding.fitted.push_back(std::ranges::any_of(symbols.factors(symbol(i)), is_fitted));
+  }
+}
+
 }  // namespace
 
-double Padding::volume(const Numbers& sizes) const {
-  double elements = 1;
-  for (const Term term : largest) {
-    elements *= static_cast<double>(is_symbol(term) ? sizes.at(symbol_index(term)) : term);
+double Padding::volume(const Numbers& sizes) const { return evaluate(largest, sizes); }
+
+bool Padding::holds(const Numbers& values) const {
+  if (values.size() < capacities.size()) return false;
+  if (!values.empty() && std::ranges::max(values) > kLargestNumber) return false;
+  for (size_t i = 0; i < capacities.size(); ++i) {
+    // Fitted sizes are judged by their work, and the others must not stand in their way.
+    const int64_t most = fitted.empty()   ? most_capacity(values[i])
+                         : fitted[i] != 0 ? capacities[i]
+                                          : most_capacity(2 * values[i]);
+    if (capacities[i] > 0 && (values[i] <= 0 || values[i] > capacities[i] || capacities[i] > most))
+      return false;
   }
-  return elements;
+  const double padded = volume(capacities);
+  return padded <= std::max(kNegligibleVolume, kMostWaste * volume(values)) &&
+         padded < 2 * kLargestNumber;
 }
 
 std::optional<Numbers> Padding::cover(const Numbers& numbers) const {
   auto values = match(pattern, numbers);
-  if (!values || values->size() != capacities.size()) return std::nullopt;
-  for (size_t i = 0; i < capacities.size(); ++i) {
-    const int64_t value = (*values)[i];
-    const bool fits = value > 0 && value <= capacities[i] && capacities[i] <= most_capacity(value);
-    if (value > kLargestNumber || (capacities[i] > 0 && !fits)) return std::nullopt;
-  }
-  const double padded = volume(capacities);
-  if (padded > std::max(kNegligibleVolume, kMostWaste * volume(*values))) return std::nullopt;
-  return padded < 2 * kLargestNumber ? values : std::nullopt;
+  return values && values->size() == capacities.size() && holds(*values) ? values : std::nullopt;
+}
+
+// Twice the work for one or two axes, and the same share again for each further one that varies.
+Padding::Work Padding::work_for(const Numbers& values, const Numbers& inherited) const {
+  Numbers sizes = values;
+  for (size_t i = 0; i < inherited.size(); ++i) sizes[i] = std::max(sizes[i], inherited[i]);
+  int64_t axes = 2;
+  for (const Numbers& factors : work)
+    axes = std::max<int64_t>(axes, std::ranges::count_if(factors, is_symbol));
+  const double exact = evaluate(work, sizes);
+  return {evaluate(work, capacities), exact,
+          std::max(exact * std::exp2(static_cast<double>(axes) / 2), kNegligibleWork)};
 }
 
 Hash Padding::hash() const { return Hash().add_all(pattern).add_all(capacities); }
 
-std::optional<Padding> choose_padding(const Trace& trace, const Pattern& pattern,
-                                      const Numbers& numbers, const Numbers& previous) {
-  const Symbols symbols(trace, pattern);
-  const auto values = match(pattern, numbers);
-  if (!values || values->empty() || std::ranges::max(pattern) > kLargestNumber) return std::nullopt;
-  const std::vector<Size> sizes = observe_sizes(trace, symbols, numbers, previous);
-  // A size of zero has no element for its padding to follow.
-  for (int64_t i = 0; i < symbols.count(); ++i) {
-    if (symbols.is_free_size(symbol(i)) && sizes[i].value == 0) return std::nullopt;
+Numbers inherited_capacities(const Pattern& pattern, const std::vector<Given>& given,
+                             size_t count) {
+  Numbers capacities(count);
+  for (const auto [number, capacity] : given) {
+    const Term term = pattern[number];
+    if (is_symbol(term) && symbol_index(term) < std::ssize(capacities) &&
+        capacities[symbol_index(term)] == 0)
+      capacities[symbol_index(term)] = capacity;
   }
+  return capacities;
+}
+
+std::optional<Padding> choose_padding(const Trace& trace, const Pattern& pattern,
+                                      const Occurrences& seen) {
+  const Symbols symbols(trace, pattern);
+  const auto values = match(pattern, seen.numbers);
+  if (!values || values->empty() || std::ranges::max(pattern) > kLargestNumber) return std::nullopt;
+  const std::vector<Size> sizes = observe_sizes(trace, symbols, seen);
+  Numbers inherited = inherited_capacities(pattern, seen.given, sizes.size());
+  for (int64_t i = 0; i < symbols.count(); ++i) {
+    // A size of zero has no element for its padding to follow.
+    if (symbols.is_free_size(symbol(i)) && sizes[i].value == 0) return std::nullopt;
+    if (!symbols.is_free_size(symbol(i))) inherited[i] = 0;
+  }
+  const Windows windows(trace, symbols);
 
   // The most generous first, since it is the last to need another compile.
+  const bool inherits = std::ranges::max(inherited) > 0;
   for (const Floors floors :
        {Floors{kFreeCapacity, kFreeCapacity}, Floors{kFreeCapacity, kSmallestCapacity},
         Floors{kSmallestCapacity, kSmallestCapacity}, Floors{1, 1}}) {
     Padding padding{pattern, choose_capacities(sizes, floors)};
+    if (inherits || evaluate(windows.work, padding.capacities) > kNegligibleWork) continue;
     padding.largest = find_largest(trace, symbols, padding.capacities);
     if (floors.other == kFreeCapacity && padding.volume(padding.capacities) > kNegligibleVolume)
       continue;
-    if (padding.cover(numbers)) return padding;
+    if (padding.holds(*values)) return padding;
   }
-  return std::nullopt;
+  if (!inherits && windows.work.empty()) return std::nullopt;
+
+  Padding padding{pattern};
+  fit(padding, symbols, sizes, windows, *values, inherited, seen.count);
+  padding.largest = find_largest(trace, symbols, padding.capacities);
+  return padding.holds(*values) ? std::optional(std::move(padding)) : std::nullopt;
+}
+
+std::vector<uint32_t> fitted_axes(const Trace& trace, const Pattern& pattern, const Numbers& fitted,
+                                  const std::vector<int32_t>& positions) {
+  std::vector<uint32_t> all;
+  all.reserve(positions.size());
+  for (const int32_t at : positions) {
+    uint32_t& bits = all.emplace_back();
+    for (int64_t axis = 0; axis < std::min<int64_t>(trace[at].shape.size(), 32); ++axis) {
+      const Term term = pattern[trace.first_number(at) + axis];
+      if (is_symbol(term) && symbol_index(term) < std::ssize(fitted) &&
+          fitted[symbol_index(term)] != 0)
+        bits |= 1U << axis;
+    }
+  }
+  return all;
 }
 
 }  // namespace tpu::shapes

@@ -18,7 +18,8 @@ class Padder {
  public:
   Padder(const Trace& trace, int32_t position, const Values& operands, const Symbols& symbols,
          const PaddedAxes& axes)
-      : node_(trace[position]),
+      : trace_(trace),
+        node_(trace[position]),
         position_(position),
         operands_(trace.operands(position)),
         in_(operands),
@@ -27,7 +28,7 @@ class Padder {
         shape_(symbols.shape(position)) {}
 
   Value run() const {
-    if (is_static()) return with_operands(node_, in_);
+    if (node_.op != Op::Call && is_static()) return with_operands(node_, in_);
     if (is_elementwise(node_.op)) return same_op(in_);
     switch (node_.op) {
       case Op::Bitcast:
@@ -39,9 +40,11 @@ class Padder {
         return padded_result();
       case Op::Pool:
       case Op::ArgPool:
-        return along_fixed_axes(std::ssize(node_.as<attr::Pool>().slides));
+        return padded_pool();
       case Op::Fft:
-        return along_fixed_axes(1);
+        return padded_fft();
+      case Op::Call:
+        return padded_call();
       case Op::Convolve:
         return padded_convolution();
       case Op::Iota:
@@ -107,23 +110,96 @@ class Padder {
     }
   }
 
-  // For an op on the last `count` axes, to which the others are a batch.
-  Value along_fixed_axes(int64_t count) const {
-    require_fixed(shape_of(0), shape_.size() - count);
-    require_fixed(shape_, shape_.size() - count);
+  void require_fixed_axis(const Dims& shape, int64_t axis) const {
+    require_fixed(shape.slice(axis, axis + 1), 0);
+  }
+
+  Value padded_fft() const {
+    require_fixed_axis(shape_of(0), shape_.size() - 1);
+    require_fixed_axis(shape_, shape_.size() - 1);
     return same_op(in_);
   }
 
-  // The batch may vary. In the gradient of a kernel, it is the axis that is contracted.
+  Dims axes_of(const Slides& slides) const {
+    return all_axes(shape_.size()).slice(shape_.size() - std::ssize(slides), shape_.size());
+  }
+
+  // Pads or cuts the far end of each axis of `x`, so that there is a window for each slot.
+  void fill_capacity(Slides& slides, const Value& x) const {
+    for (int64_t axis = x.rank() - std::ssize(slides); Slide& slide : slides) {
+      slide.high = (axes_.capacity(shape_[axis]) - 1) * slide.stride + slide.span() - slide.low -
+                   ((x.size(axis) - 1) * slide.input_dilation + 1);
+      ++axis;
+    }
+  }
+
+  // A window finds the same in the padding as it would beyond the end.
+  Value padded_pool() const {
+    attr::Pool pool = node_.as<attr::Pool>();
+    const Dims along = axes_of(pool.slides);
+    fill_capacity(pool.slides, in_[0]);
+    // Unlike a convolution, a pool cannot cut its input.
+    Dims used = in_[0].shape();
+    for (size_t i = 0; i < pool.slides.size(); ++i) {
+      const int64_t unused = std::max<int64_t>(-pool.slides[i].high, 0);
+      used[along[i]] -= unused;
+      pool.slides[i].high += unused;
+    }
+    Values operands;
+    for (const Value& x : in_) {
+      // The labels of an ArgPool come second, and the least of them wins a tie.
+      const Value fill = identity_of(operands.empty() ? pool.combiner : Op::Min, x.dtype());
+      operands.push_back(
+          resize(axes_.compact(axes_.mask(x, shape_of(0), along, fill), shape_of(0), along), used));
+    }
+    return axes_.spread(
+        make(node_.op, node_.dtype, axes_.capacities(shape_), std::move(operands), std::move(pool)),
+        shape_, along);
+  }
+
+  // In the gradient of a kernel, the batch is contracted, and the window is as large as a picture.
   Value padded_convolution() const {
-    const auto& convolution = node_.as<attr::Convolve>();
-    require_fixed(shape_, convolution.batch_groups > 1 ? 0 : 1);
+    attr::Convolve convolution = node_.as<attr::Convolve>();
+    if (convolution.batch_groups > 1) require_fixed_axis(shape_of(0), 0);
+    if (convolution.channel_groups > 1) require_fixed_axis(shape_of(0), 1);
+    if (convolution.batch_groups * convolution.channel_groups > 1) require_fixed_axis(shape_, 1);
+    const Dims along = axes_of(convolution.slides);
+    Dims mixed{1};
+    for (const int64_t axis : along) {
+      Slide& slide = convolution.slides[axis - 2];
+      const bool reads_one_element = shape_of(1)[axis] == 1 && slide.low == 0 &&
+                                     slide.input_dilation == 1 &&
+                                     (slide.stride > 1 || shape_of(0)[axis] == shape_[axis]);
+      if (!reads_one_element) mixed.push_back(axis);
+      slide.size = in_[1].size(axis);
+    }
+    fill_capacity(convolution.slides, in_[0]);
     Values operands;
     for (const int64_t i : {0, 1}) {
-      require_fixed(shape_of(i), convolution.channel_groups > 1 ? 1 : 2);
-      operands.push_back(axes_.mask(in_[i], shape_of(i), {1}, constant(0, in_[i].dtype())));
+      const Value zeroed = axes_.mask(in_[i], shape_of(i), mixed, constant(0, in_[i].dtype()));
+      operands.push_back(axes_.compact(zeroed, shape_of(i), along));
     }
-    return same_op(std::move(operands));
+    return axes_.spread(make(Op::Convolve, node_.dtype, axes_.capacities(shape_),
+                             std::move(operands), std::move(convolution)),
+                        shape_, along);
+  }
+
+  // The function keeps its own sizes, whatever those of the values around it.
+  Value padded_call() const {
+    attr::Call call = node_.as<attr::Call>();
+    Values operands;
+    for (int64_t i = 0; i < in_.size(); ++i) {
+      call.stands_alone = call.stands_alone || any_symbol(shape_of(i));
+      operands.push_back(
+          axes_.compact(axes_.mask(in_[i], shape_of(i), constant(0, in_[i].dtype())), shape_of(i)));
+    }
+    // Only the nodes that pick its results know their sizes.
+    for (const int32_t at : symbols_.results_of(position_)) {
+      call.stands_alone = call.stands_alone || any_symbol(symbols_.shape(at));
+      call.results[trace_[at].as<attr::Result>().index].shape =
+          axes_.capacities(symbols_.shape(at));
+    }
+    return make(Op::Call, node_.dtype, {}, std::move(operands), std::move(call));
   }
 
   Value padded_reshape() const {
@@ -229,13 +305,24 @@ class Padder {
     return overwrite(whole, start, partial);
   }
 
+  // For parts whose count varies, as the results of a loop do. All take the same step.
+  Value one_by_one(int64_t axis) const {
+    Value result = zeros(axes_.capacities(shape_), node_.dtype);
+    Dims start(shape_.size(), 0);
+    for (const Value& part : in_) {
+      result = update(result, part, start);
+      start[axis] += part.size(axis);
+    }
+    return axes_.spread(result, shape_, {axis});
+  }
+
   // Each part is written over the padding of those before it. Appending a fixed amount to a
   // donated buffer therefore happens in place.
   Value padded_concat() const {
     const int64_t axis = node_.as<attr::Concat>().axis;
     Dims lengths;
     for (int64_t i = 0; i < in_.size(); ++i) lengths.push_back(shape_of(i)[axis]);
-    if (!any_symbol(lengths)) return same_op(in_);
+    if (!any_symbol(lengths)) return is_symbol(shape_[axis]) ? one_by_one(axis) : same_op(in_);
 
     const Dims padded = axes_.capacities(shape_);
     Dims room = padded;
@@ -266,11 +353,11 @@ class Padder {
     return result;
   }
 
-  // A sort and attention work on axes that have their elements first.
+  // A sort, attention and foreign functions work on axes that have their elements first.
   Value padded_result() const {
     const Value x = result(in_[0], node_.as<attr::Result>().index);
     if (in_[0]->op == Op::Sort) return axes_.spread(x, shape_, {in_[0]->as<attr::Sort>().axis});
-    return in_[0]->op == Op::Attention ? axes_.spread(x, shape_) : x;
+    return in_[0]->op == Op::Attention || in_[0]->op == Op::Call ? axes_.spread(x, shape_) : x;
   }
 
   // Padding gets the key that sorts last; stability keeps it behind elements with that key.
@@ -348,6 +435,7 @@ class Padder {
     return attention.build()[0]->operands[0];
   }
 
+  const Trace& trace_;
   const Node& node_;
   int32_t position_;
   std::span<const int32_t> operands_;

@@ -39,15 +39,17 @@ Pattern generalise(const Pattern& a, const Pattern& b) {
 
 std::optional<Numbers> match(const Pattern& pattern, const Numbers& numbers) {
   if (pattern.size() != numbers.size()) return std::nullopt;
-  // Symbols are numbered in the order in which they first appear.
+  constexpr int64_t kUnseen = INT64_MIN;
   Numbers values;
   for (size_t i = 0; i < pattern.size(); ++i) {
-    const Term term = pattern[i];
-    if (term == symbol(std::ssize(values))) {
-      values.push_back(numbers[i]);
-    } else if (numbers[i] != (is_symbol(term) ? values.at(symbol_index(term)) : term)) {
-      return std::nullopt;
+    Term expected = pattern[i];
+    if (is_symbol(expected)) {
+      const int64_t index = symbol_index(expected);
+      if (index >= std::ssize(values)) values.resize(index + 1, kUnseen);
+      if (values[index] == kUnseen) values[index] = numbers[i];
+      expected = values[index];
     }
+    if (numbers[i] != expected) return std::nullopt;
   }
   return values;
 }
@@ -68,6 +70,8 @@ Symbols::Symbols(const Trace& trace, const Pattern& pattern) : trace_(trace), pa
     for (const Term term : shape(at)) {
       if (is_symbol(term)) is_size_[symbol_index(term)] = true;
     }
+    if (trace[at].op == Op::Result && trace[at].operands[0]->op == Op::Call)
+      results_[trace.operands(at)[0]].push_back(at);
     if (trace[at].op == Op::Reshape) {
       learn_factors(factors(shape(trace.operands(at)[0])), factors(shape(at)));
     }
@@ -108,6 +112,11 @@ Dims Symbols::factors(const Dims& shape) const {
 
 bool Symbols::is_free_size(Term term) const {
   return is_symbol(term) && is_size_[symbol_index(term)] && factors_[symbol_index(term)].empty();
+}
+
+std::vector<int32_t> Symbols::results_of(int32_t call) const {
+  const auto found = results_.find(call);
+  return found != results_.end() ? found->second : std::vector<int32_t>();
 }
 
 // The two sides of a reshape have the same product in every valid trace. If cancelling leaves

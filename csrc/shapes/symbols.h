@@ -2,6 +2,7 @@
 #pragma once
 
 #include <optional>
+#include <unordered_map>
 
 #include "shapes/trace.h"
 
@@ -42,6 +43,8 @@ class Symbols {
   ir::Dims factors(const ir::Dims& shape) const;
   // Whether `term` is a symbol that sizes some axis, and is not a product of others.
   bool is_free_size(Term term) const;
+  // The positions of the nodes that pick the results of a Call.
+  std::vector<int32_t> results_of(int32_t call) const;
 
  private:
   void learn_factors(ir::Dims a, ir::Dims b);
@@ -50,6 +53,7 @@ class Symbols {
   const Pattern& pattern_;
   std::vector<ir::Dims> factors_;
   std::vector<bool> is_size_;
+  std::unordered_map<int32_t, std::vector<int32_t>> results_;
 };
 
 }  // namespace tpu::shapes

@@ -25,6 +25,10 @@ bool has_structural_attributes(const Node& node) {
          node.op != Op::Data && !has_offsets(node.op);
 }
 
+void add_motion(Hash& hash, const Slide& slide) {
+  hash.add(slide.stride).add(slide.dilation).add(slide.low).add(slide.input_dilation);
+}
+
 }  // namespace
 
 Trace::Trace(std::vector<Value> values) {
@@ -103,6 +107,7 @@ int32_t Trace::append(const Node* node, std::span<const int32_t> operands) {
   if (node->op == Op::Scalar) scalars_.push_back(position);
   if (node->op == Op::Check) checks_.push_back(position);
   if (node->op == Op::Collective) collectives_.push_back(position);
+  if (node->op == Op::Call) functions_.add(node->as<attr::Call>().function->id);
 
   structure_ = with_edges(structure_, *node, operands);
   if (has_structural_attributes(*node)) hash_attributes(position, structure_);
@@ -152,9 +157,23 @@ void Trace::hash_structure(int32_t position, Hash& hash) const {
 
 void Trace::hash_attributes(int32_t position, Hash& hash) const {
   const Node& node = (*this)[position];
-  if (!has_regions(node.op)) return add_attributes(hash, node.attributes);
-  for (const int64_t index : {0, 1})
-    hash.add_all(region(position, index).parameters).add_all(region(position, index).results);
+  if (has_regions(node.op)) {
+    for (const int64_t index : {0, 1})
+      hash.add_all(region(position, index).parameters).add_all(region(position, index).results);
+  } else if (const auto* convolution = std::get_if<attr::Convolve>(&node.attributes)) {
+    // The size of its window is that of the kernel.
+    for (const Slide& slide : convolution->slides) add_motion(hash, slide);
+    hash.add(static_cast<uint64_t>(convolution->precision))
+        .add(convolution->channel_groups)
+        .add(convolution->batch_groups);
+  } else if (const auto* pool = std::get_if<attr::Pool>(&node.attributes)) {
+    for (const Slide& slide : pool->slides) add_motion(hash.add(slide.size), slide);
+    hash.add(static_cast<uint64_t>(pool->combiner));
+  } else if (node.op == Op::Call) {
+    hash.add(node.as<attr::Call>().function->family);
+  } else {
+    add_attributes(hash, node.attributes);
+  }
 }
 
 // A node survives if it has a reference that the trace does not account for, or if a node that

@@ -54,6 +54,9 @@ class Trace {
   int32_t check_index(const ir::Node* node) const;
 
   const Hash& structure() const { return structure_; }
+  // A foreign function is another one at each size. Its family is in the structure, and the
+  // function itself only here.
+  const Hash& functions() const { return functions_; }
   // For each node in turn, its sizes and then its offsets.
   const Numbers& numbers() const { return numbers_; }
   int32_t first_number(int32_t position) const { return entries_[position].first_number; }
@@ -87,7 +90,7 @@ class Trace {
   std::vector<int32_t> inputs_, scalars_, checks_, collectives_, output_positions_;
   std::vector<ir::Value> outputs_, check_nodes_;
   int32_t depth_ = 0;
-  Hash structure_;
+  Hash structure_, functions_;
   Numbers numbers_;
 };
 

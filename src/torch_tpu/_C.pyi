@@ -71,12 +71,13 @@ def libtpu_variables(
 ) -> dict[str, str]: ...
 
 class Foreign:
-    def __init__(self, id: int, for_tpu: str, portable: str, flops: float, /) -> None: ...
+    def __init__(self, id: int, for_tpu: str, portable: str, flops: float, family: int, /) -> None: ...
 
 def call_foreign(
     function: Foreign,
     inputs: list[torch.Tensor],
     outputs: list[tuple[torch.dtype, tuple[int, ...]]],
+    own_sizes: list[tuple[int, ...]],
     donated: list[int],
     /,
 ) -> list[torch.Tensor]: ...

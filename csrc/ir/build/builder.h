@@ -129,7 +129,7 @@ Values branch(const Value& condition, const std::function<Values()>& if_true,
               const std::function<Values()>& if_false);
 
 Values call(std::shared_ptr<const Foreign> function, const Values& arguments,
-            const std::vector<Type>& results);
+            const std::vector<Type>& results, std::vector<Dims> own_shapes = {});
 
 // A collective of `x` among the ranks.
 Value exchange(const Collective& collective, const Value& x);

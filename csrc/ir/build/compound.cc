@@ -129,8 +129,9 @@ Value ragged_matmul(const Value& a, const Value& b, const Value& sizes, Precisio
 }
 
 Values call(std::shared_ptr<const Foreign> function, const Values& arguments,
-            const std::vector<Type>& results) {
-  return make_several(Op::Call, arguments, attr::Call{std::move(function), results});
+            const std::vector<Type>& results, std::vector<Dims> own_shapes) {
+  return make_several(Op::Call, arguments,
+                      attr::Call{std::move(function), results, std::move(own_shapes)});
 }
 
 Value exchange(const Collective& collective, const Value& x) {

@@ -64,6 +64,7 @@ class DryRun::Noted final : public Prepared {
   std::vector<Value> launch(const std::vector<bool>& donatable) override {
     const shapes::Trace& trace = request_.trace;
     const Hash key = Hash(trace.structure())
+                         .add(trace.functions())
                          .add_all(trace.numbers())
                          .add_all(donatable)
                          .add(pjrt::compile_options(request_.flags));

@@ -1,5 +1,8 @@
 #include "runtime/executors/invocation.h"
 
+#include <bit>
+
+#include "runtime/repadding.h"
 #include "runtime/transfer.h"
 
 namespace tpu::runtime {
@@ -15,12 +18,12 @@ Invocation::Invocation(Runtime& runtime, const Request& request)
       request_(request),
       selection_(select()),
       program_(*selection_.program),
+      inputs_(padded_as(request.inputs, program_.inputs)),
       made_(program_.schedule.register_count - request.inputs.size()) {
-  inputs_.reserve(request.inputs.size());
-  for (const Node* input : request.inputs) {
-    inputs_.push_back(padded_as(input, program_.inputs[inputs_.size()].shape));
-    inputs_.back()->buffer();  // It throws for a stand-in, and should before anything is launched.
-  }
+  // This sends what is still on the host. It throws for a stand-in, before anything is launched.
+  for (const AllocationPtr& input : inputs_) input->buffer();
+  for (size_t i = 0; i < selection_.fitted_inputs.size(); ++i)
+    data_of(request.inputs[i]).fitted_axes = selection_.fitted_inputs[i];
   upload_scalars();
   device_.queue.make_room();
   require_memory();
@@ -28,10 +31,24 @@ Invocation::Invocation(Runtime& runtime, const Request& request)
 
 programs::Selection Invocation::select() const {
   if (trace_.collectives().empty())
-    return runtime_.selector().select(trace_, request_.donatable, request_.flags);
+    return runtime_.selector().select(
+        {trace_, request_.donatable, request_.flags, [this] { return fitted_capacities(); }});
   return runtime_.agreement.select(trace_, request_.donatable, request_.flags,
                                    runtime_.backend().platform->capabilities().has_interconnect,
                                    runtime_.cache());
+}
+
+std::vector<shapes::Given> Invocation::fitted_capacities() const {
+  std::vector<shapes::Given> given;
+  for (size_t i = 0; i < request_.inputs.size(); ++i) {
+    const Data& data = data_of(request_.inputs[i]);
+    for (uint32_t axes = data.fitted_axes; axes != 0; axes &= axes - 1) {
+      const int axis = std::countr_zero(axes);
+      given.push_back(
+          {trace_.first_number(trace_.inputs()[i]) + axis, data.allocation()->shape()[axis]});
+    }
+  }
+  return given;
 }
 
 void Invocation::upload_scalars() {
@@ -152,6 +169,8 @@ std::vector<Value> Invocation::launch(const std::vector<bool>& donatable) {
         make_data(std::make_shared<Allocation>(std::move(made_[i]), device_, output.dtype(),
                                                program_.outputs[i].shape),
                   output.dtype(), output.shape(), Data::Source::Program, launched->number());
+    if (!selection_.fitted_outputs.empty())
+      data_of(results[i].node()).fitted_axes = selection_.fitted_outputs[i];
   }
   device_.memory.borrow(program_.temporary_bytes);
   return results;

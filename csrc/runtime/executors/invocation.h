@@ -14,6 +14,7 @@ class Invocation final : public Prepared {
 
  private:
   programs::Selection select() const;
+  std::vector<shapes::Given> fitted_capacities() const;
   void upload_scalars();
   void require_memory() const;
   void launch_step(size_t index, const std::vector<bool>& donatable);

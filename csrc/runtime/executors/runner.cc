@@ -2,6 +2,7 @@
 
 #include "collectives/alone.h"
 #include "runtime/executors/invocation.h"
+#include "runtime/repadding.h"
 #include "runtime/runtime.h"
 #include "runtime/transfer.h"
 
@@ -15,8 +16,7 @@ void Runner::keep(Device& device, Value value) {
 }
 
 Value Runner::upload(Device& device, const void* source, ir::DType dtype, const ir::Dims& shape) {
-  return make_data(allocate_from_host(device, source, dtype, shape), dtype, shape,
-                   Data::Source::Host);
+  return make_upload(device, source, dtype, shape);
 }
 
 void Runner::download(const Value& value, void* destination) { copy_to_host(value, destination); }
@@ -35,7 +35,7 @@ Value Runner::exchange(Device& device, collectives::Group& group, const std::vec
   const programs::ProgramPtr program = runtime_.cache().find_or_compile(
       collectives::recipe_of(collective, {x.dtype(), x.shape()}, ranks, devices),
       str("a collective of ", x.shape()));
-  const AllocationPtr operand = padded_as(x.node(), x.shape());
+  const AllocationPtr operand = padded_as({x.node()}, {{x.dtype(), x.shape()}})[0];
   runtime_.diagnostics.reports.deliver();
 
   device.queue.make_room();

@@ -9,6 +9,7 @@
 #include "torch/device/guard.h"
 #include "torch/tensor/allocator.h"
 #include "torch/tensor/convert.h"
+#include "torch/tensor/operation.h"
 
 namespace tpu::device {
 namespace {
@@ -65,7 +66,7 @@ runtime::Recorder identify_recorder() {
 }
 
 void finish_op(c10::DeviceIndex device, uint32_t op) {
-  translate_errors([&] { runtime::finish_op(device, op); });
+  translate_errors([&] { runtime::finish_op(device, Operation::summary(op)); });
 }
 
 // Each takes its tasks in order, so it is enough to give it one that holds nothing of Python's.

@@ -115,8 +115,11 @@ Value max_pool_backward(Call& call, V grad, const Tensor& self, IntArrayRef size
       repeated.insert(axis + 1, slides[i].stride);
       merged[axis] *= slides[i].stride;
       const int64_t low = steps % overlaps[i] * slides[i].stride - slides[i].low;
-      y = extend(reshape(broadcast_to(unsqueeze(y, axis + 1), repeated), merged), axis, low,
-                 x.size(axis) - merged[axis] - low, constant(fill, y.dtype()));
+      // More than any length needs, so that all lengths take the same steps.
+      const int64_t high = slides[i].span() + slides[i].stride + slides[i].low;
+      y = extend(reshape(broadcast_to(unsqueeze(y, axis + 1), repeated), merged), axis, low, high,
+                 constant(fill, y.dtype()));
+      y = narrow(y, axis, 0, x.size(axis));
     }
     return y;
   };

@@ -34,10 +34,13 @@ Tensors record(const char* name, const Tensors& inputs,
 }
 
 Tensors call_foreign(const std::shared_ptr<ir::Foreign>& function, const Tensors& inputs,
-                     const Types& outputs, const std::vector<int64_t>& donated) {
+                     const Types& outputs, const std::vector<std::vector<int64_t>>& own_sizes,
+                     const std::vector<int64_t>& donated) {
   std::vector<ir::Type> types;
   for (const auto& [type, sizes] : outputs)
     types.push_back({device::to_dtype(type), device::to_dims(sizes)});
+  std::vector<ir::Dims> own_shapes;
+  for (const auto& sizes : own_sizes) own_shapes.push_back(device::to_dims(sizes));
   return record("a JAX function", inputs, [&](const ir::Values& operands) {
     // Once nothing else holds its buffer, the program may reuse it.
     for (const int64_t i : donated) {
@@ -47,7 +50,7 @@ Tensors call_foreign(const std::shared_ptr<ir::Foreign>& function, const Tensors
                                                "this tensor was donated to a kernel "
                                                "(donate_argnums), so it has no values any more")));
     }
-    return ir::call(function, operands, types);
+    return ir::call(function, operands, types, own_shapes);
   });
 }
 
@@ -86,7 +89,7 @@ int64_t take_verified_temporary_bytes() {
 
 void bind_kernels(py::module_& module) {
   py::class_<ir::Foreign, std::shared_ptr<ir::Foreign>>(module, "Foreign")
-      .def(py::init<int64_t, std::string, std::string, double>());
+      .def(py::init<int64_t, std::string, std::string, double, int64_t>());
   module.def("call_foreign", unlocked(call_foreign));
   module.def("runs_tpu_kernels", unlocked(+[] {
                return runtime::Runtime::get().backend().platform->capabilities().runs_tpu_kernels;

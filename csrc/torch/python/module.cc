@@ -112,7 +112,10 @@ void set_padding_mode(int mode) {
 }
 
 void forget_programs() {
-  if (Runtime::get().started()) Runtime::get().selector().clear();
+  if (!Runtime::get().started()) return;
+  Runtime::get().selector().clear();
+  for (int device = 0; device < device::device_count(); ++device)
+    Runtime::get().device(device).cut_policy.forget(runtime::kEverybody);
 }
 
 }  // namespace

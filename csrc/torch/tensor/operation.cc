@@ -14,6 +14,10 @@ using runtime::DoubtPtr;
 
 // The innermost that is no part of another.
 thread_local constinit Operation* innermost = nullptr;
+// As in runtime::RecordedOp.
+thread_local constinit struct {
+  uint32_t sizes, buffers;
+} touched{};
 
 bool is_known_to_python(const at::TensorBase& tensor) {
   return tensor.unsafeGetTensorImpl()->pyobj_slot()->load_pyobj() != nullptr;
@@ -97,6 +101,8 @@ Value Operation::read(runtime::Slot& slot) {
   DoubtPtr other;
   Value value = slot.get(op->doubt_.get(), &other);
   if (other) op->depend_on(other);
+  // The last is the weight, where an op has one.
+  if (value && runtime::is_ready(value)) touched.buffers = static_cast<uint32_t>(value->serial) + 1;
   return value;
 }
 
@@ -108,6 +114,7 @@ void Operation::write(const at::Tensor& tensor, Value value, bool is_whole) {
               "a graph that is being captured can only write to its own tensors. Make this one a "
               "buffer of the model, or an argument");
   if (op == nullptr) return slot.set(std::move(value));
+  touched.sizes += static_cast<uint32_t>(value.numel());
   const DoubtPtr& cause = op->cause();
   if (!cause && &slot == op->updated_ && op->is_updated_sound_) return slot.set(std::move(value));
   // Or the state that the step makes would have a doubt for ever.
@@ -129,6 +136,11 @@ void Operation::write(const at::Tensor& tensor, Value value, bool is_whole) {
   }
   if (op->pass_ != nullptr) op->pass_->note_written(doubt);
   slot.set(std::move(value), std::move(doubt));
+}
+
+runtime::RecordedOp Operation::summary(uint32_t id) {
+  const auto [sizes, buffers] = std::exchange(touched, {});
+  return {id, sizes, buffers, c10::GradMode::is_enabled()};
 }
 
 void Operation::mark(runtime::Slot& slot, const at::Tensor* updated) {

@@ -3,6 +3,7 @@
 #include <ATen/core/Tensor.h>
 
 #include "ir/build/checks.h"
+#include "runtime/periods.h"
 #include "runtime/slot.h"
 
 namespace tpu::device {
@@ -26,6 +27,9 @@ class Operation final : private ir::CheckSink {
   static ir::Value read(runtime::Slot& slot);
   // `value` is for the whole storage of `tensor`. Unless it `is_whole`, it keeps some old contents.
   static void write(const at::Tensor& tensor, ir::Value value, bool is_whole);
+
+  // Of the thread's latest op, which has ended.
+  static runtime::RecordedOp summary(uint32_t id);
 
   // For a storage that has got its value already, from a program that may have dropped an update.
   void mark(runtime::Slot& slot, const at::Tensor* updated);

@@ -8,7 +8,7 @@ import inspect
 import os
 import types
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -19,6 +19,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 from torch_tpu import _C
 from torch_tpu._compile import recording_ops
 from torch_tpu._pallas import export, flops
+from torch_tpu._pallas.padding import KernelPadding
 from torch_tpu._planner import planning
 
 _CHIPS = {"v4": "TPU v4", "v5e": "TPU v5 lite", "v5p": "TPU v5p", "tpu7x": "TPU7x"}
@@ -111,7 +112,11 @@ class _Call:
         return list(jax.tree.leaves(self.function(*args, **kwargs)))
 
 
-@functools.cache
+def _number_of(text: str) -> int:
+    return int.from_bytes(hashlib.sha256(text.encode()).digest()[:8]) >> 1
+
+
+@functools.lru_cache(4096)
 def _results(call: _Call) -> list[tuple[torch.dtype, tuple[int, ...]]]:
     with export.tracing(call.arguments(), call.chip):
         results = jax.eval_shape(call, *call.arguments())
@@ -119,22 +124,32 @@ def _results(call: _Call) -> list[tuple[torch.dtype, tuple[int, ...]]]:
 
 
 @functools.cache
-def _exported(call: _Call) -> _C.Foreign:
+def _exported(call: _Call, name: str) -> _C.Foreign:
     """It is exported for a TPU on every platform, so that what a TPU refuses fails here too."""
     on_tpu = _C.runs_tpu_kernels()
     for_tpu = export.export(call, call.arguments(), interpreted=False, chip=call.chip)
     portable = (
         "" if on_tpu else export.export(call, call.arguments(), interpreted=True, chip=call.chip)
     )
-    number = int.from_bytes(hashlib.sha256((portable + for_tpu).encode()).digest()[:8]) >> 1
+    number = _number_of(portable + for_tpu)
     with export.tracing(call.arguments(), call.chip):
         work = flops.count(jax.make_jaxpr(call)(*call.arguments()).jaxpr)
     for_tpu, portable = (export.named(x, f"foreign_{number}") for x in (for_tpu, portable))
-    return _C.Foreign(number, for_tpu, portable, work)
+    return _C.Foreign(number, for_tpu, portable, work, _number_of(name))
 
 
-def define(name: str, function: Callable[..., Any], donate_argnums: list[int]) -> Any:
+def _tensors_among(args: Any, kwargs: Any) -> list[torch.Tensor]:
+    return [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
+
+
+def define(
+    name: str,
+    function: Callable[..., Any],
+    donate_argnums: list[int],
+    padded_dims: Mapping[str, int | Sequence[int]],
+) -> Any:
     signature = _signature(name, function)
+    padding = KernelPadding(name, signature, padded_dims)
     for number in donate_argnums:
         if not 0 <= number < len(signature.parameters):
             raise ValueError(
@@ -144,7 +159,7 @@ def define(name: str, function: Callable[..., Any], donate_argnums: list[int]) -
     container = typing.get_origin(signature.return_annotation)
     count = len(typing.get_args(signature.return_annotation)) if container is tuple else 1
 
-    def prepare(args: Any, kwargs: Any, exporting: bool) -> tuple[_Call, list[torch.Tensor]]:
+    def prepare(args: Any, kwargs: Any, exporting: bool) -> _Call:
         leaves, structure = tree_flatten((args, kwargs))
         # Asking for the value of a symbolic number makes torch.compile specialise on it.
         described = tuple(
@@ -159,27 +174,33 @@ def define(name: str, function: Callable[..., Any], donate_argnums: list[int]) -
         try:
             results = _results(call)
             if exporting:
-                _exported(call)
+                _exported(call, name)
         except Exception as error:
             raise ValueError(f"JAX cannot export {name} for a TPU: {error}") from error
         if container is not list and len(results) != count:
             raise TypeError(
                 f"{name} is annotated to return {count} array(s), but gave {len(results)}"
             )
-        return call, [x for x in leaves if isinstance(x, torch.Tensor)]
+        return call
 
     def packed(results: list[torch.Tensor]) -> Any:
         return container(results) if container else results[0]
 
     def record(*args: Any, **kwargs: Any) -> Any:
-        call, tensors = prepare(args, kwargs, exporting=True)
+        widened = padding.widen(args, kwargs)
+        call = prepare(args, kwargs, exporting=not widened)
+        own = prepare(*widened, exporting=True) if widened else call
+        own_sizes = [x.shape for x in own.arguments()] + [sizes for _, sizes in _results(own)]
+        tensors = _tensors_among(args, kwargs)
         given = {id(x) for x in tree_leaves([args[i] for i in donate_argnums if i < len(args)])}
         donated = [i for i, x in enumerate(tensors) if id(x) in given]
-        return packed(_C.call_foreign(_exported(call), tensors, _results(call), donated))
+        function = _exported(own, name)
+        return packed(_C.call_foreign(function, tensors, _results(call), own_sizes, donated))
 
     def infer(*args: Any, **kwargs: Any) -> Any:
-        call, tensors = prepare(args, kwargs, exporting=False)
-        return packed([tensors[0].new_empty(shape, dtype=dtype) for dtype, shape in _results(call)])
+        results = _results(prepare(args, kwargs, exporting=False))
+        like = _tensors_among(args, kwargs)[0]
+        return packed([like.new_empty(shape, dtype=dtype) for dtype, shape in results])
 
     record.__signature__ = signature  # type: ignore[attr-defined]
     try:

@@ -3,7 +3,7 @@
 import functools
 import importlib.util
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch_tpu import _patches
@@ -19,6 +19,7 @@ def jax_op(
     /,
     *,
     donate_argnums: int | Sequence[int] | None = None,
+    padded_dims: Mapping[str, int | Sequence[int]] | None = None,
     mesh: Any = None,
     input_partition_specs: Any = None,
     output_partition_specs: Any = None,
@@ -27,6 +28,9 @@ def jax_op(
 
     The annotations of `fn` give the op's schema: a `jax.Array` is a tensor, and anything else is
     static. The tensors of the arguments at `donate_argnums` lose their values in the call.
+
+    `fn` is compiled for each size, unless `padded_dims` names the parameters and their dimensions
+    that may be extended with zeros, such as {"x": 0}. That must only extend the results.
     """
     if importlib.util.find_spec("jax") is None:
         raise ModuleNotFoundError(
@@ -38,6 +42,7 @@ def jax_op(
             jax_op,
             name,
             donate_argnums=donate_argnums,
+            padded_dims=padded_dims,
             mesh=mesh,
             input_partition_specs=input_partition_specs,
             output_partition_specs=output_partition_specs,
@@ -50,4 +55,4 @@ def jax_op(
     from torch_tpu._pallas.custom_op import define
 
     donated = [donate_argnums] if isinstance(donate_argnums, int) else list(donate_argnums or [])
-    return define(name, fn, donated)
+    return define(name, fn, donated, padded_dims or {})

@@ -1,0 +1,12 @@
+#pragma once
+
+#include "runtime/buffer.h"
+
+namespace tpu::runtime {
+
+// The memory of each input, once it has the padding that a program expects. An upload that is still
+// on the host is sent with that, and the others are copied on the device. Nothing is read back.
+std::vector<AllocationPtr> padded_as(const std::vector<const ir::Node*>& inputs,
+                                     const std::vector<ir::Type>& types);
+
+}  // namespace tpu::runtime
