@@ -4,6 +4,8 @@ namespace tpu::runtime {
 namespace {
 
 constexpr int64_t kMostBytes = 256 << 20;
+// To copy this much once more costs little.
+constexpr int64_t kAlwaysWaitingBytes = 1 << 20;
 
 Hash key_of(ir::DType dtype, const ir::Dims& shape) {
   return Hash().add(static_cast<uint64_t>(dtype)).add_all(shape);
@@ -15,7 +17,7 @@ bool Uploads::should_wait(ir::DType dtype, const ir::Dims& shape) {
   const int64_t bytes = ir::product(shape) * width(dtype);
   // Padding never applies to a size of 1.
   if (ir::product(shape) <= 1 || bytes > kMostBytes / 2) return false;
-  if (bytes <= kSmallBytes) return true;
+  if (bytes <= kAlwaysWaitingBytes) return true;
   const std::scoped_lock lock(mutex_);
   const bool* is_used_as_is = used_as_is_.find(key_of(dtype, shape));
   return is_used_as_is == nullptr || !*is_used_as_is;
@@ -46,7 +48,7 @@ void Uploads::note_sent_as_is(ir::DType dtype, const ir::Dims& shape) { note(dty
 void Uploads::note_padded(ir::DType dtype, const ir::Dims& shape) { note(dtype, shape, false); }
 
 void Uploads::note(ir::DType dtype, const ir::Dims& shape, bool is_used_as_is) {
-  if (ir::product(shape) * width(dtype) <= kSmallBytes) return;
+  if (ir::product(shape) * width(dtype) <= kAlwaysWaitingBytes) return;
   bool evicted = false;
   const std::scoped_lock lock(mutex_);
   used_as_is_.find_or_add(key_of(dtype, shape), evicted) = is_used_as_is;

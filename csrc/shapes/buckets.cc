@@ -2,8 +2,8 @@
 
 #include <bit>
 #include <cmath>
-#include <map>
-#include <set>
+
+#include "shapes/windows.h"
 
 namespace tpu::shapes {
 
@@ -124,50 +124,6 @@ Numbers find_largest(const Trace& trace, const Symbols& symbols, const Numbers& 
   return largest.largest;
 }
 
-// The windows that slide along sizes that vary.
-struct Windows {
-  Windows(const Trace& trace, const Symbols& symbols) {
-    std::map<Numbers, int64_t> counts;
-    for (int32_t at = 0; at < trace.size(); ++at) {
-      const Dims product = add(trace, symbols, at);
-      if (product.empty()) continue;
-      Numbers factors;
-      int64_t count = 1;
-      for (const Term term : product)
-        is_symbol(term) ? factors.push_back(term) : void(count *= term);
-      std::ranges::sort(factors);
-      sizes.insert(factors.begin(), factors.end());
-      counts[factors] += count;
-    }
-    for (const auto& [factors, count] : counts) work.emplace_back(factors).push_back(count);
-  }
-
-  std::vector<Numbers> work;
-  std::set<Term> sizes;
-
- private:
-  // Gives the factors of the node's work, if it is one of them.
-  Dims add(const Trace& trace, const Symbols& symbols, int32_t at) {
-    const auto* convolution = std::get_if<attr::Convolve>(&trace[at].attributes);
-    const auto* pool = std::get_if<attr::Pool>(&trace[at].attributes);
-    if (convolution == nullptr && pool == nullptr) return {};
-    const Slides& slides = pool != nullptr ? pool->slides : convolution->slides;
-    const Dims input = symbols.shape(trace.operands(at)[0]);
-    const Dims along =
-        symbols.factors(input.slice(input.size() - std::ssize(slides), input.size()));
-    if (std::ranges::none_of(along, is_symbol)) return {};
-    std::ranges::copy_if(along, std::inserter(sizes, sizes.end()), is_symbol);
-    Dims product = symbols.shape(at);
-    if (pool != nullptr) {
-      for (const Slide& slide : slides) product.push_back(slide.size);
-    } else {
-      const Dims kernel = symbols.shape(trace.operands(at)[1]);
-      product.append(kernel.slice(1, kernel.size()));
-    }
-    return symbols.factors(product);
-  }
-};
-
 // With few occurrences, the next may well be the largest yet.
 double ceiling_of(const Size& size, int64_t occurrences) {
   return static_cast<double>(size.highest) * (1 + 1 / static_cast<double>(occurrences));
@@ -281,19 +237,27 @@ std::optional<Padding> choose_padding(const Trace& trace, const Pattern& pattern
   }
   const Windows windows(trace, symbols);
 
-  // The most generous first, since it is the last to need another compile.
   const bool inherits = std::ranges::max(inherited) > 0;
-  for (const Floors floors :
-       {Floors{kFreeCapacity, kFreeCapacity}, Floors{kFreeCapacity, kSmallestCapacity},
-        Floors{kSmallestCapacity, kSmallestCapacity}, Floors{1, 1}}) {
+  const auto bucketed = [&](Floors floors) {
     Padding padding{pattern, choose_capacities(sizes, floors)};
-    if (inherits || evaluate(windows.work, padding.capacities) > kNegligibleWork) continue;
     padding.largest = find_largest(trace, symbols, padding.capacities);
-    if (floors.other == kFreeCapacity && padding.volume(padding.capacities) > kNegligibleVolume)
-      continue;
-    if (padding.holds(*values)) return padding;
+    return padding;
+  };
+
+  // The most generous first, since it is the last to need another compile.
+  for (int64_t floor = kFreeCapacity; floor > kSmallestCapacity && !inherits; floor /= 2) {
+    Padding padding = bucketed({kFreeCapacity, floor});
+    if (padding.volume(padding.capacities) <= kNegligibleVolume &&
+        evaluate(windows.work, padding.capacities) <= kNegligibleWork && padding.holds(*values))
+      return padding;
   }
-  if (!inherits && windows.work.empty()) return std::nullopt;
+  if (!inherits && windows.work.empty()) {
+    for (const Floors floors : {Floors{kFreeCapacity, kSmallestCapacity},
+                                Floors{kSmallestCapacity, kSmallestCapacity}, Floors{1, 1}}) {
+      if (Padding padding = bucketed(floors); padding.holds(*values)) return padding;
+    }
+    return std::nullopt;
+  }
 
   Padding padding{pattern};
   fit(padding, symbols, sizes, windows, *values, inherited, seen.count);

@@ -5,6 +5,7 @@
 #include "ir/build/math.h"
 #include "ir/graph.h"
 #include "ir/results.h"
+#include "shapes/windows.h"
 
 namespace tpu::shapes {
 
@@ -137,6 +138,10 @@ class Padder {
   Value padded_pool() const {
     attr::Pool pool = node_.as<attr::Pool>();
     const Dims along = axes_of(pool.slides);
+    for (size_t i = 0; i < pool.slides.size(); ++i) {
+      if (is_global(pool.slides[i], node_.operands[0].size(along[i])))
+        pool.slides[i] = {.size = in_[0].size(along[i])};
+    }
     fill_capacity(pool.slides, in_[0]);
     // Unlike a convolution, a pool cannot cut its input.
     Dims used = in_[0].shape();

@@ -1,6 +1,7 @@
 #include "shapes/trace.h"
 
 #include "ir/graph.h"
+#include "shapes/windows.h"
 
 namespace tpu::shapes {
 
@@ -167,7 +168,10 @@ void Trace::hash_attributes(int32_t position, Hash& hash) const {
         .add(convolution->channel_groups)
         .add(convolution->batch_groups);
   } else if (const auto* pool = std::get_if<attr::Pool>(&node.attributes)) {
-    for (const Slide& slide : pool->slides) add_motion(hash.add(slide.size), slide);
+    for (int64_t axis = -std::ssize(pool->slides); const Slide& slide : pool->slides) {
+      is_global(slide, node.operands[0].size(axis++)) ? void(hash.add(0))
+                                                      : add_motion(hash.add(slide.size), slide);
+    }
     hash.add(static_cast<uint64_t>(pool->combiner));
   } else if (node.op == Op::Call) {
     hash.add(node.as<attr::Call>().function->family);

@@ -43,6 +43,8 @@ Slides windows(V x, int64_t rank, IntArrayRef size, IntArrayRef stride, IntArray
         at::native::pooling_output_shape(length, s.size, s.low, s.stride, s.dilation, ceil_mode);
     TORCH_CHECK(outputs > 0, "Given input size: ", to_sizes(x.shape()),
                 ". Output size is too small");
+    // A window that has one place takes the same steps whatever its stride.
+    if (s.span() == length && s.low == 0 && outputs == 1) s.stride = length;
     s.high = std::max<int64_t>((outputs - 1) * s.stride + s.span() - length - s.low, 0);
     slides.push_back(s);
   }

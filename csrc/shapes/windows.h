@@ -1,0 +1,25 @@
+// The ops that treat an axis as space: convolutions, pools, and the gathers that resample.
+#pragma once
+
+#include <set>
+
+#include "shapes/symbols.h"
+
+namespace tpu::shapes {
+
+// Whether a pool's one window is all of an axis. Then its size is no part of the structure.
+inline bool is_global(const ir::Slide& slide, int64_t length) {
+  return slide.size == length && slide.dilation == 1 && slide.low == 0;
+}
+
+// Those of a trace that slide along sizes that vary.
+struct Windows {
+  Windows(const Trace& trace, const Symbols& symbols);
+
+  // Their multiplications, as a sum of products of terms.
+  std::vector<Numbers> work;
+  // The symbols that they slide along, or that their work depends on.
+  std::set<Term> sizes;
+};
+
+}  // namespace tpu::shapes
