@@ -1,6 +1,6 @@
 """Trains real models on sizes that are drawn afresh at each step, from a range of two to one.
 
-    python benchmarks/sizes.py [MODEL ...] [--steps 60]
+    python benchmarks/sizes.py [MODEL ...] [--steps 60] [--double]
 
 For each it prints the programs compiled in each half of the steps, the largest error of the loss
 and of the gradient against the CPU's, and the bytes that were read back unasked.
@@ -139,14 +139,15 @@ def unet3d() -> Workload:
 WORKLOADS = {each.__name__: each for each in (resnet, detr, wav2vec2, unet, vae, unet3d)}
 
 
-def measure(name: str, steps: int) -> str:
+def measure(name: str, steps: int, dtype: torch.dtype) -> str:
     torch.manual_seed(0)
     random.seed(0)
     reference, draw, loss_of = WORKLOADS[name]()
-    model = copy.deepcopy(reference).to("tpu")
+    model = copy.deepcopy(reference.to(dtype)).to("tpu")
     compiles, read, errors, start = [], 0, [], time.perf_counter()
     for _ in range(steps):
         batch = draw(lambda least: random.randint(least, 2 * least))
+        batch = {key: x.to(dtype) if x.is_floating_point() else x for key, x in batch.items()}
         expected = loss_of(reference, batch)
         expected.backward()
         before = torch.tpu.metrics()
@@ -159,13 +160,15 @@ def measure(name: str, steps: int) -> str:
             torch.cat([p.grad.cpu().flatten() for p in net.parameters() if p.grad is not None])
             for net in (model, reference)
         )
-        errors.append((abs(loss.item() / expected.item() - 1), (ours - theirs).norm() / theirs.norm()))
+        errors.append(
+            (abs(loss.item() / expected.item() - 1), (ours - theirs).norm() / theirs.norm())
+        )
         model.zero_grad()
         reference.zero_grad()
     return (
         f"{name}: {sum(compiles[: steps // 2])} + {sum(compiles[steps // 2 :])} compiles "
-        f"({''.join(map(str, compiles))}); error of the loss {max(x for x, _ in errors):.0e}, of the "
-        f"gradient {max(x for _, x in errors):.0e} (exact: {errors[0][1]:.0e}); "
+        f"({''.join(map(str, compiles))}); error of the loss {max(x for x, _ in errors):.0e}, "
+        f"of the gradient {max(x for _, x in errors):.0e} (exact: {errors[0][1]:.0e}); "
         f"{read} bytes read in the last step; {time.perf_counter() - start:.0f} s"
     )
 
@@ -174,6 +177,8 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", metavar="MODEL", help=", ".join(WORKLOADS))
     parser.add_argument("--steps", type=int, default=60)
+    parser.add_argument("--double", action="store_true", help="tells rounding from a fault")
     arguments = parser.parse_args()
     for model_name in arguments.models or WORKLOADS:
-        print(measure(model_name, arguments.steps), flush=True)
+        precision = torch.double if arguments.double else torch.float
+        print(measure(model_name, arguments.steps, precision), flush=True)

@@ -84,7 +84,12 @@ std::string Explainer::explain(const shapes::Trace& trace) {
       nearest = &other;
     }
   }
-  if (nearest == nullptr) return str("a new program, which ends with ", steps.back().origin);
+  if (nearest == nullptr) {
+    // What sums up the checks of a backward pass comes from no op.
+    const auto last = std::find_if(steps.rbegin(), steps.rend() - 1,
+                                   [](const Step& step) { return *step.origin != 0; });
+    return str("a new program, which ends with ", last->origin);
+  }
 
   const auto at = [&](const std::vector<Step>& list) {
     return shared < std::ssize(list) ? describe(list[shared]) : "nothing";

@@ -42,13 +42,19 @@ class ProgramSelector::Search {
 
   Selection run() {
     const Hash key = Hash(structure_).add_all(trace_.numbers());
-    if (ProgramPtr program = cache_.from_memory(key))
-      return {promoted(std::move(program), key, nullptr)};
     using enum ShapeHistory::Verdict;
+    if (ProgramPtr exact = cache_.from_memory(key)) {
+      // Its sizes may have come again by chance, from a program that has padded them.
+      if (mode_ != PaddingMode::Off && history_->has_paddings()) inputs_ = query_.inputs();
+      Selection padded = inputs_.are_padded && judge_miss(key) != Exact
+                             ? find_padded(/*on_disk=*/false)
+                             : Selection();
+      return padded.program ? padded : Selection{promoted(std::move(exact), key, nullptr)};
+    }
     const auto verdict = mode_ == PaddingMode::Off ? Exact : judge_miss(key);
     const bool may_pad = verdict != Exact;
     if (may_pad) {
-      given_ = query_.given();
+      inputs_ = query_.inputs();
       if (Selection selection = find_padded(/*on_disk=*/false); selection.program) {
         if (verdict == PadAndPrepare) prepare(recipe(key, nullptr));
         return selection;
@@ -166,8 +172,8 @@ class ProgramSelector::Search {
                   : padding.holds(member_values_) ? std::optional(member_values_)
                                                   : std::nullopt;
     if (!values) return std::nullopt;
-    const ir::Numbers inherited =
-        shapes::inherited_capacities(pattern_of(padding), given_, padding.capacities.size());
+    const ir::Numbers inherited = shapes::inherited_capacities(pattern_of(padding), inputs_.fitted,
+                                                               padding.capacities.size());
     for (size_t i = 0; i < inherited.size(); ++i) {
       if (inherited[i] > 0 && padding.capacities[i] > 0 && inherited[i] != padding.capacities[i])
         return std::nullopt;
@@ -224,7 +230,7 @@ class ProgramSelector::Search {
 
   std::optional<shapes::Padding> choose_padding(const shapes::Pattern& pattern) const {
     shapes::Occurrences seen = history_->occurrences(trace_.numbers());
-    seen.given = given_;
+    seen.given = inputs_.fitted;
     if (!member_) return shapes::choose_padding(trace_, pattern, seen);
     ir::Numbers highest = member_values_;
     std::ranges::copy(seen.highest, highest.begin());
@@ -277,7 +283,7 @@ class ProgramSelector::Search {
   std::shared_ptr<ShapeHistory> history_;
   std::vector<bool> donatable_;
   Hash structure_;
-  std::vector<shapes::Given> given_;
+  Inputs inputs_;
   LoopFamilies::MemberPtr member_;
   ir::Numbers member_values_;
 };

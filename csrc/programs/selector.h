@@ -26,13 +26,19 @@ class ProgramSelector {
  public:
   explicit ProgramSelector(ProgramCache& cache);
 
+  // How the buffers are padded now.
+  struct Inputs {
+    std::vector<shapes::Given> fitted;
+    // Whether an exact program would have to copy some.
+    bool are_padded = false;
+  };
   struct Query {
     const shapes::Trace& trace;
     const std::vector<bool>& donatable;
     // For the compiler, besides the platform's own.
     const pjrt::Options& flags;
-    // The capacities of the inputs' fitted axes. It is only asked if there is no exact program.
-    std::function<std::vector<shapes::Given>()> given;
+    // Only asked where sizes have changed.
+    std::function<Inputs()> inputs;
   };
   Selection select(const Query& query);
 

@@ -1,5 +1,7 @@
 #include "programs/shape_history.h"
 
+#include <ranges>
+
 #include "host/disk_cache.h"
 
 namespace tpu::programs {
@@ -28,11 +30,12 @@ std::vector<bool> ShapeHistory::observe(const shapes::Trace& trace,
   return donations_.emplace_back(donatable);
 }
 
-// The bar rises as programs are earned, since data sorted by length repeats each size for a
-// while and never returns to it.
+// Sizes that are drawn from a few all recur, so it takes many times to earn a program, or half of
+// the latest. The bar rises as programs are earned, since data sorted by length repeats each size
+// for a while and never returns to it.
 ShapeHistory::Verdict ShapeHistory::judge_miss(const Hash& key, const ir::Numbers& numbers,
                                                bool slow_to_compile) {
-  constexpr int kRemembered = 64, kOccurrencesToPrepare = 32;
+  constexpr int kRemembered = 256, kOccurrencesToPrepare = 32;
   const std::scoped_lock lock(mutex_);
   ++misses_;
   highest_.resize(numbers.size());
@@ -45,8 +48,10 @@ ShapeHistory::Verdict ShapeHistory::judge_miss(const Hash& key, const ir::Number
   recent_misses_.push_back(key);
   if (recent_misses_.size() > kRemembered) recent_misses_.pop_front();
   const int bar = 8 << std::min(exact_programs_earned_ / 4, 3);
-  if (std::ranges::count(recent_misses_, key) < bar) return Verdict::Pad;
-  std::erase(recent_misses_, key);
+  const auto latest = recent_misses_ | std::views::reverse | std::views::take(2 * bar);
+  if (std::ranges::count(latest, key) < bar && std::ranges::count(recent_misses_, key) < 4 * bar)
+    return Verdict::Pad;
+  std::ranges::replace(recent_misses_, key, Hash());
   ++exact_programs_earned_;
   if (!slow_to_compile) return Verdict::Exact;
   if (countdowns_.size() == kMostVariants) countdowns_.clear();
@@ -114,6 +119,11 @@ void ShapeHistory::account(const shapes::Padding::Work& work) {
   if (work.exact == 0) return;
   const std::scoped_lock lock(mutex_);
   saved_work_ = std::min(saved_work_ + work.allowed - work.padded, kMostRunsSaved * work.exact);
+}
+
+bool ShapeHistory::has_paddings() {
+  const std::scoped_lock lock(mutex_);
+  return !paddings_.empty();
 }
 
 ShapeHistory::Paddings ShapeHistory::paddings() {

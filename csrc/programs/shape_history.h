@@ -53,6 +53,7 @@ class ShapeHistory {
 
   // The paddings that have been compiled, the cheapest first.
   Paddings paddings();
+  bool has_paddings();
   void add(shapes::Padding padding);
   // They are kept on disk, so that another process can find the programs.
   std::string serialize();

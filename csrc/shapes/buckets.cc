@@ -2,6 +2,7 @@
 
 #include <bit>
 #include <cmath>
+#include <ranges>
 
 #include "shapes/windows.h"
 
@@ -16,7 +17,7 @@ constexpr int64_t kFreeCapacity = 128;
 constexpr int64_t kSmallestCapacity = 16;
 // Below this many elements, padding costs less than one more compile ever would.
 constexpr double kNegligibleVolume = 1 << 16;
-// And below this many multiplications, windows need no fitted sizes.
+// Provided that its windows do no more multiplications than this.
 constexpr double kNegligibleWork = 1 << 24;
 // Several padded axes multiply their waste.
 constexpr double kMostWaste = 32;
@@ -124,6 +125,14 @@ Numbers find_largest(const Trace& trace, const Symbols& symbols, const Numbers& 
   return largest.largest;
 }
 
+// One axis at one scale, as in the short convolutions of a language model, does well with buckets.
+bool needs_fitting(const Windows& windows, const Numbers& values) {
+  if (windows.along.empty()) return false;
+  const auto [least, most] = std::ranges::minmax(
+      windows.along | std::views::transform([&](Term term) { return values[symbol_index(term)]; }));
+  return windows.rank > 1 || most - least > kNeighbourhood;
+}
+
 // With few occurrences, the next may well be the largest yet.
 double ceiling_of(const Size& size, int64_t occurrences) {
   return static_cast<double>(size.highest) * (1 + 1 / static_cast<double>(occurrences));
@@ -141,7 +150,6 @@ void fit(Padding& padding, const Symbols& symbols, const std::vector<Size>& size
     return windows.sizes.contains(symbol(static_cast<int64_t>(i)));
   };
   padding.work = windows.work;
-  padding.capacities = choose_capacities(sizes, {kFreeCapacity, kSmallestCapacity});
   // What is appended to must keep to the buckets, as must the sizes that move with it.
   const bool any_grows = std::ranges::any_of(sizes, &Size::growing);
   for (size_t i = 0; i < sizes.size(); ++i) {
@@ -162,7 +170,9 @@ void fit(Padding& padding, const Symbols& symbols, const std::vector<Size>& size
       padding.capacities[i] = fine_bucket(std::min(scaled, most));
     }
     const auto [padded, exact, allowed] = padding.work_for(values, inherited);
-    if (exact == 0 || padded <= exact * std::pow(allowed / exact, kShareOfBudget)) break;
+    if (exact == 0 || padded == allowed ||
+        padded <= exact * std::pow(allowed / exact, kShareOfBudget))
+      break;
   }
   for (int64_t i = 0; i < symbols.count(); ++i) {
     const auto is_fitted = [&](Term term) {
@@ -204,9 +214,10 @@ Padding::Work Padding::work_for(const Numbers& values, const Numbers& inherited)
   int64_t axes = 2;
   for (const Numbers& factors : work)
     axes = std::max<int64_t>(axes, std::ranges::count_if(factors, is_symbol));
-  const double exact = evaluate(work, sizes);
-  return {evaluate(work, capacities), exact,
-          std::max(exact * std::exp2(static_cast<double>(axes) / 2), kNegligibleWork)};
+  const double exact = evaluate(work, sizes), padded = evaluate(work, capacities);
+  const bool is_negligible = padded <= kNegligibleWork && volume(capacities) <= kNegligibleVolume;
+  return {padded, exact,
+          std::max(exact * std::exp2(static_cast<double>(axes) / 2), is_negligible ? padded : 0)};
 }
 
 Hash Padding::hash() const { return Hash().add_all(pattern).add_all(capacities); }
@@ -251,7 +262,7 @@ std::optional<Padding> choose_padding(const Trace& trace, const Pattern& pattern
         evaluate(windows.work, padding.capacities) <= kNegligibleWork && padding.holds(*values))
       return padding;
   }
-  if (!inherits && windows.work.empty()) {
+  if (!inherits && !needs_fitting(windows, *values)) {
     for (const Floors floors : {Floors{kFreeCapacity, kSmallestCapacity},
                                 Floors{kSmallestCapacity, kSmallestCapacity}, Floors{1, 1}}) {
       if (Padding padding = bucketed(floors); padding.holds(*values)) return padding;
@@ -259,7 +270,7 @@ std::optional<Padding> choose_padding(const Trace& trace, const Pattern& pattern
     return std::nullopt;
   }
 
-  Padding padding{pattern};
+  Padding padding = bucketed({kFreeCapacity, kSmallestCapacity});
   fit(padding, symbols, sizes, windows, *values, inherited, seen.count);
   padding.largest = find_largest(trace, symbols, padding.capacities);
   return padding.holds(*values) ? std::optional(std::move(padding)) : std::nullopt;

@@ -100,6 +100,13 @@ bool has_other(const Map& map, uint64_t role, const auto& differs) {
   return found != map.end() && differs(found->second);
 }
 
+bool tells_apart(const LoopFamily::Observation& seen, uint64_t a, uint64_t b) {
+  return seen.sizes.contains(a) && has_other(seen.sizes, b, [&](const auto& sizes) {
+           return std::ranges::none_of(seen.sizes.at(a),
+                                       [&](int64_t size) { return sizes.contains(size); });
+         });
+}
+
 }  // namespace
 
 std::optional<Hash> family_of(const Trace& trace) {
@@ -133,7 +140,20 @@ std::optional<LoopFamily::Member> LoopFamily::observe(const Trace& trace) {
 
   Member member{trace.numbers()};
   std::unordered_map<int32_t, Term> term_of_class;
-  std::unordered_map<int64_t, Term> symbol_of_size;
+  // Of each symbol: its size, and the role in which it was first seen.
+  std::vector<std::pair<int64_t, uint64_t>> symbols;
+  // Equal sizes share a symbol, or reshapes could not tell that they only merge and split axes. But
+  // those that have differed before are equal by chance.
+  const auto symbol_for = [&](int64_t size, uint64_t role) {
+    const auto is_same = [&](const auto& other) {
+      return other.first == size && std::ranges::none_of(recent_, [&](const Observation& before) {
+               return tells_apart(before, role, other.second);
+             });
+    };
+    const int64_t index = std::ranges::find_if(symbols, is_same) - symbols.begin();
+    if (index == std::ssize(symbols)) symbols.emplace_back(size, role);
+    return symbol(index);
+  };
   const auto assign = [&](int32_t at) {
     for (int64_t axis = 0; axis < trace[at].shape.size(); ++axis) {
       const int64_t size = trace[at].shape[axis];
@@ -142,10 +162,8 @@ std::optional<LoopFamily::Member> LoopFamily::observe(const Trace& trace) {
         return has_other(before.sizes, roles.of_size(at, axis),
                          [&](const auto& sizes) { return !sizes.contains(size); });
       };
-      // Equal sizes share a symbol, or reshapes could not tell that they only merge and split axes.
       if (is_new && size > 1 && std::ranges::any_of(recent_, lacks_it))
-        entry->second =
-            symbol_of_size.try_emplace(size, symbol(std::ssize(symbol_of_size))).first->second;
+        entry->second = symbol_for(size, roles.of_size(at, axis));
       member.pattern[trace.first_number(at) + axis] = entry->second;
     }
   };
@@ -153,7 +171,7 @@ std::optional<LoopFamily::Member> LoopFamily::observe(const Trace& trace) {
   for (int32_t at = 0; at < trace.size(); ++at) {
     if (trace.depth(at) > 0) assign(at);
   }
-  member.size_count = std::ssize(symbol_of_size);
+  member.size_count = std::ssize(symbols);
   if (member.size_count == 0) return std::nullopt;
 
   std::unordered_set<uint64_t> moving;

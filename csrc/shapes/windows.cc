@@ -46,8 +46,10 @@ Windows::Windows(const Trace& trace, const Symbols& symbols) {
   for (int32_t at = 0; at < trace.size(); ++at) {
     const Window window = window_of(trace, symbols, at);
     if (std::ranges::none_of(window.along, is_symbol)) continue;
+    std::ranges::copy_if(window.along, std::inserter(along, along.end()), is_symbol);
     std::ranges::copy_if(symbols.factors(window.along), std::inserter(sizes, sizes.end()),
                          is_symbol);
+    rank = std::max<int64_t>(rank, std::ranges::count_if(window.along, is_symbol));
     Numbers factors;
     int64_t count = 1;
     for (const Term term : symbols.factors(window.work))

@@ -18,8 +18,10 @@ struct Windows {
 
   // Their multiplications, as a sum of products of terms.
   std::vector<Numbers> work;
-  // The symbols that they slide along, or that their work depends on.
-  std::set<Term> sizes;
+  // The symbols that they slide along; and the free ones that those and their work depend on.
+  std::set<Term> along, sizes;
+  // The most axes that vary in any one window.
+  int64_t rank = 0;
 };
 
 }  // namespace tpu::shapes

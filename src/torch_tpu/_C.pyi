@@ -71,7 +71,9 @@ def libtpu_variables(
 ) -> dict[str, str]: ...
 
 class Foreign:
-    def __init__(self, id: int, for_tpu: str, portable: str, flops: float, family: int, /) -> None: ...
+    def __init__(
+        self, id: int, for_tpu: str, portable: str, flops: float, family: int, /
+    ) -> None: ...
 
 def call_foreign(
     function: Foreign,

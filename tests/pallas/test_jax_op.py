@@ -8,7 +8,7 @@ import pytest
 import torch
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
-from support import counting, run_python
+from support import compare, counting, padding, run_python
 from torch.testing import assert_close
 
 from torch_tpu._internal.pallas import jax_op
@@ -177,3 +177,47 @@ def test_without_jax_the_extra_is_named():
     torch.tpu.pallas.jax_op("my::op")
     """
     assert "pip install 'open-torch-tpu[pallas]'" in run_python(script, check=False).stderr
+
+
+def scaled_rows(x: jax.Array, scale: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def kernel(x, scale, rows, total):
+        rows[...] = x[...] * scale[...]
+        total[...] = x[...].sum(0, keepdims=True)
+
+    types = [jax.ShapeDtypeStruct(each.shape, x.dtype) for each in (x, scale)]
+    return pl.pallas_call(kernel, types)(x, scale)
+
+
+def around(op, lengths):
+    """Gives what each length compiled, for a model with the op in it."""
+
+    def program(device, x, scale):
+        x = (x @ x.T).softmax(0) @ x
+        rows, total = op(x, scale) if device == "tpu" else (x * scale, x.sum(0, keepdim=True))
+        return (rows + total).cumsum(0).tanh()
+
+    counts = []
+    for length in lengths:
+        with padding("poisoned"), counting() as grown:
+            compare(program, torch.randn(length, 128) / 8, torch.randn(1, 128))
+        counts.append(grown["blocks_compiled"])
+    return counts
+
+
+def test_a_new_size_compiles_the_kernel_and_not_the_model_around_it(unverified):
+    op = torch.tpu.pallas.jax_op("sizes::exact", scaled_rows)
+    assert around(op, [9, 10, 11, 16, 10])[2:] == [1, 1, 0]
+
+
+def test_a_kernel_that_allows_zeros_is_padded(unverified):
+    op = torch.tpu.pallas.jax_op("sizes::padded", scaled_rows, padded_dims={"x": 0})
+    assert around(op, [9, 10, 11, 16, 13])[2:] == [0, 0, 0]
+    assert around(op, [130, 256])[1] == 0
+
+
+def test_padded_dims_are_checked():
+    with pytest.raises(ValueError, match="'y', but the parameters are x, scale"):
+        torch.tpu.pallas.jax_op("sizes::unknown", scaled_rows, padded_dims={"y": 0})
+    op = torch.tpu.pallas.jax_op("sizes::beyond", scaled_rows, padded_dims={"x": [0, 2]})
+    with pytest.raises(IndexError, match="has 2 for `x`, which has 2 dimensions"):
+        op(torch.ones(8, 128, device="tpu"), torch.ones(1, 128, device="tpu"))

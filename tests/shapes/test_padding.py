@@ -5,6 +5,7 @@ NaN and extreme integers after every op. They must agree with the CPU and with e
 """
 
 import io
+import math
 import random
 
 import pytest
@@ -32,6 +33,24 @@ def assign(x, where, value):
 def fixed(x):
     """Gives the last axis a size that does not vary."""
     return torch.stack([x[..., 0], x[..., -1], -x[..., 0], x.sum(2)], 2)
+
+
+def taps(x, *sizes):
+    """A kernel of small whole numbers."""
+    return (torch.arange(math.prod(sizes), device=x.device) % 5 - 2.0).view(sizes)
+
+
+def of_pictures(op):
+    """Applies `op` to a batch of pictures with two channels."""
+    return lambda x: op(torch.stack([x, 1 - x], 1)).flatten(0, 1)
+
+
+def of_volume(op):
+    return lambda x: op(x[None, None])[0, 0]
+
+
+def with_places(values, places):
+    return values + places
 
 
 def attention(x, **options):
@@ -79,6 +98,22 @@ STEPS = {
     "convolution": lambda x: x + F.conv1d(fixed(x), fixed(x)[:1, :, :3]).sum(2, keepdim=True),
     "sum pool": lambda x: x + 2 * F.avg_pool1d(fixed(x), 2).sum((1, 2), keepdim=True),
     "max pool": lambda x: x + sum(F.max_pool1d(fixed(x), 4, return_indices=True)),
+    "convolution of channels": lambda x: F.conv1d(x, x[:, :, :2] + 1, padding=1),
+    "convolution in 1d": lambda x: F.conv1d(x.flatten(1)[:, None], taps(x, 2, 1, 3), None, 2, 1),
+    "convolution in 2d": of_pictures(lambda x: F.conv2d(x, taps(x, 2, 1, 2, 3), None, 2, 3, 2, 2)),
+    "convolution in 3d": of_volume(lambda x: F.conv3d(x, taps(x, 1, 1, 3, 2, 3), padding=1)),
+    "pointwise convolution": of_pictures(lambda x: F.conv2d(x, taps(x, 2, 2, 1, 1), None, (1, 2))),
+    "transposed convolution": of_pictures(
+        lambda x: F.conv_transpose2d(x, taps(x, 2, 1, 3, 3), None, (2, 1), 1, (1, 0))
+    ),
+    "max pool in 2d": lambda x: with_places(*F.max_pool2d(x, 3, 2, 1, 1, True, True)),
+    "max pool of nothing": lambda x: F.max_pool2d(x - math.inf, 3, 2, 1, 1, True, True)[1].float(),
+    "sum pool in 3d": of_volume(
+        lambda x: F.avg_pool3d(F.pad(x, (1, 1) * 3), 2, 2, 0, True, True, 1)
+    ),
+    "global pool": lambda x: x + with_places(*F.max_pool1d(x, x.size(2), return_indices=True)),
+    "adaptive pool": lambda x: with_places(*F.adaptive_max_pool2d(x, (3, 2), True)),
+    "upsample": lambda x: F.interpolate(x, scale_factor=2),
     "search": lambda x: torch.searchsorted(x.sort(2).values.contiguous(), x.contiguous()).float(),
     "loop": lambda x: torch.special.hermite_polynomial_he(x, positions(x) % 4),
     "merged matmul": merged(lambda x: x @ (x.t() @ x).sign()),
@@ -101,6 +136,17 @@ ENDS = {
     "fourier": lambda x: torch.fft.irfft(torch.fft.rfft(fixed(x)) * 1j),
     "trained convolution": lambda x: F.conv1d(
         fixed(x).view(-1, 1, 4), fixed(x).mean((0, 1)).view(2, 1, 2)
+    ),
+    "trained convolution in 2d": of_pictures(
+        lambda x: F.conv2d(x, taps(x, 2, 1, 3, 2) * x.mean(), None, 2, 2, (1, 2), 2) / 4
+    ),
+    "trained transposed convolution": of_pictures(
+        lambda x: F.conv_transpose2d(x, taps(x, 2, 2, 3, 3) * x.mean(), None, 2, 1, 1) / 4
+    ),
+    "pools": lambda x: F.max_pool2d(x, 3, 2, 1) * F.avg_pool2d(x, 3, 2, 1, False, False),
+    "resampling": of_pictures(lambda x: F.interpolate(x, scale_factor=1.5, mode="bilinear")),
+    "norms": of_pictures(
+        lambda x: F.group_norm(x, 1) + F.batch_norm(x, None, None, training=True, eps=0.1)
     ),
     "solve": lambda x: torch.linalg.solve(
         fixed(x).mT @ fixed(x) + torch.eye(4, device=x.device), fixed(x).mT

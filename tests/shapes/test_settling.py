@@ -1,5 +1,5 @@
-"""Whole steps whose sizes are drawn afresh from a range of two to one. Each matches the CPU, forward
-and backward, and compiles at most 2 programs in the second half of 60 steps."""
+"""Whole steps whose sizes are drawn afresh from a range of two to one. Each matches the CPU,
+forward and backward, and compiles at most 2 programs in the second half of 60 steps."""
 
 import copy
 import random
@@ -74,6 +74,8 @@ def pools(x):
         F.max_pool2d(x, 2, ceil_mode=True),
         F.avg_pool2d(x, 3, 2, 1, ceil_mode=True, count_include_pad=False),
         F.lp_pool2d(x, 2, 2),
+        F.avg_pool2d(x, x.shape[2:]),
+        F.max_pool2d(x, x.shape[2:]),
         F.adaptive_avg_pool2d(x, (3, 5)),
         F.adaptive_max_pool2d(x, (3, 5)),
     ]
@@ -115,8 +117,41 @@ def test_a_backward_pass_takes_the_padding_of_its_forward_pass(record_property):
     assert grown["launches"] == grown["executions"], "some buffer was copied to other padding"
 
 
+def test_pictures_do_at_most_twice_the_work_and_run_exactly_once_they_stay():
+    sizes, kernel = random.Random(0), torch.ones(64, 16, 3, 3, device="tpu").contiguous()
+    torch.tpu.synchronize()
+
+    def padded_and_exact_bytes(height, width):
+        held = torch.tpu.memory_allocated()
+        y = F.conv2d(torch.ones(1, 16, height, width).to("tpu"), kernel, padding=1)
+        return torch.tpu.memory_allocated() - held, y.nbytes
+
+    drawn = [(sizes.randint(65, 130), sizes.randint(65, 130)) for _ in range(STEPS)]
+    padded, exact = torch.tensor([padded_and_exact_bytes(*each) for each in drawn]).T
+    assert (padded.cumsum(0) <= 2 * exact.cumsum(0)).all() and (padded <= 4 * exact).all()
+    assert (padded > exact).sum() > 50
+    padded, exact = [padded_and_exact_bytes(77, 99) for _ in range(9)][-1]
+    assert padded == exact
+
+
+def test_a_change_of_padding_reads_nothing_back():
+    model = nn.Sequential(nn.Embedding(50, 600), nn.Linear(600, 50)).to("tpu")
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for step, length in enumerate([20, 30, 25, 31, 600, 700, 27]):
+        with counting() as grown:
+            ids, noise = torch.randint(50, (length,)), torch.randn(length, 50)
+            labels = ids.to("tpu").flip(0)
+            assert (labels >= 0).all()  # A small program, which pads more generously.
+            F.cross_entropy(model(ids.to("tpu")) + noise.to("tpu"), labels).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        assert grown["bytes_to_host"] == 1
+        assert grown["bytes_to_device"] < 2 * ids.nbytes + noise.nbytes + 1000
+        assert grown["programs"] == 0 or step in (0, 1, 4)
+
+
 def packed(model, x):
-    lengths = [x.size(0), *sorted((random.Random(x.size(0)).sample(range(1, x.size(0)), 2)))[::-1]]
+    lengths = [x.size(0), *sorted(random.Random(x.size(0)).sample(range(1, x.size(0)), 2))[::-1]]
     return rnn.pad_packed_sequence(model(rnn.pack_padded_sequence(x, lengths))[0])[0]
 
 

@@ -32,23 +32,26 @@ Invocation::Invocation(Runtime& runtime, const Request& request)
 programs::Selection Invocation::select() const {
   if (trace_.collectives().empty())
     return runtime_.selector().select(
-        {trace_, request_.donatable, request_.flags, [this] { return fitted_capacities(); }});
+        {trace_, request_.donatable, request_.flags, [this] { return padding_of_inputs(); }});
   return runtime_.agreement.select(trace_, request_.donatable, request_.flags,
                                    runtime_.backend().platform->capabilities().has_interconnect,
                                    runtime_.cache());
 }
 
-std::vector<shapes::Given> Invocation::fitted_capacities() const {
-  std::vector<shapes::Given> given;
+programs::ProgramSelector::Inputs Invocation::padding_of_inputs() const {
+  programs::ProgramSelector::Inputs inputs;
   for (size_t i = 0; i < request_.inputs.size(); ++i) {
     const Data& data = data_of(request_.inputs[i]);
+    const AllocationPtr allocation = data.allocation();
+    if (allocation->shape() != request_.inputs[i]->shape && !data.elements())
+      inputs.are_padded = true;
     for (uint32_t axes = data.fitted_axes; axes != 0; axes &= axes - 1) {
       const int axis = std::countr_zero(axes);
-      given.push_back(
-          {trace_.first_number(trace_.inputs()[i]) + axis, data.allocation()->shape()[axis]});
+      inputs.fitted.push_back(
+          {trace_.first_number(trace_.inputs()[i]) + axis, allocation->shape()[axis]});
     }
   }
-  return given;
+  return inputs;
 }
 
 void Invocation::upload_scalars() {

@@ -14,7 +14,7 @@ class Invocation final : public Prepared {
 
  private:
   programs::Selection select() const;
-  std::vector<shapes::Given> fitted_capacities() const;
+  programs::ProgramSelector::Inputs padding_of_inputs() const;
   void upload_scalars();
   void require_memory() const;
   void launch_step(size_t index, const std::vector<bool>& donatable);

@@ -54,7 +54,7 @@ class KernelPadding:
         for dim in self._dims[key]:
             if not -x.dim() <= dim < x.dim():
                 raise IndexError(
-                    f"{self._name}: padded_dims has {dim} for `{key}`, whose sizes are {sizes}"
+                    f"{self._name}: padded_dims has {dim} for `{key}`, which has {x.dim()} dimensions"
                 )
             seen.append(x.size(dim))
             sizes[dim] = _bucket(sizes[dim])
