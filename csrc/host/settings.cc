@@ -130,6 +130,8 @@ EagerMode eager_mode() {
 
 bool padding() { return flag("TORCH_TPU_PADDING", true); }
 
+bool captures_generate() { return flag("TORCH_TPU_CAPTURE_GENERATE", true); }
+
 bool log_compiles() { return flag("TORCH_TPU_LOG_COMPILES", false); }
 
 std::optional<std::filesystem::path> dump_directory() {
@@ -148,6 +150,7 @@ void validate() {
   fallback_is_error();
   eager_mode();
   padding();
+  captures_generate();
   log_compiles();
 }
 
@@ -156,7 +159,7 @@ std::vector<std::string> names() {
           "TORCH_TPU_CACHE_DIR",       "TORCH_TPU_CACHE_SIZE",   "TORCH_TPU_FALLBACK",
           "TORCH_TPU_VERIFY",          "TORCH_TPU_PADDING",      "TORCH_TPU_DEFER_AND_FUSE",
           "TORCH_TPU_LAUNCH_BLOCKING", "TORCH_TPU_LOG_COMPILES", "TORCH_TPU_DUMP_DIR",
-          "TORCH_TPU_PROFILE_DIR",     "TORCH_TPU_TOPOLOGY"};
+          "TORCH_TPU_PROFILE_DIR",     "TORCH_TPU_TOPOLOGY",     "TORCH_TPU_CAPTURE_GENERATE"};
 }
 
 }  // namespace tpu::settings

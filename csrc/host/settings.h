@@ -26,6 +26,7 @@ bool fallback_is_error();
 std::optional<std::string> verify();
 EagerMode eager_mode();
 bool padding();
+bool captures_generate();
 bool log_compiles();
 std::optional<std::filesystem::path> dump_directory();
 std::optional<std::filesystem::path> profile_directory();

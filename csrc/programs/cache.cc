@@ -33,6 +33,11 @@ BlockSource source_of(blocks::Split::Block block, const Recipe& recipe) {
   return source;
 }
 
+ProgramPtr as_new(ProgramPtr program, bool is_new) {
+  program->is_new = is_new;
+  return program;
+}
+
 ProgramPtr whole_program(const BlockPtr& block, blocks::Signature signature) {
   const std::vector<ir::Type>&parameters = block->parameters, &results = block->results;
   return std::make_shared<Program>(
@@ -130,14 +135,14 @@ void ProgramCache::clear_memory() {
 ProgramPtr ProgramCache::from_disk(const Recipe& recipe) {
   const BlockPtr whole = compiler_.from_disk(recipe.key);
   if (whole && platforms_.verifier() == nullptr) {
-    ++diagnostics_.metrics.cache_hits_disk;
-    return remember(recipe.key, whole_program(whole, recipe.signature));
+    diagnostics_.metrics.cache_hits_disk += recipe.is_counted;
+    return as_new(remember(recipe.key, whole_program(whole, recipe.signature)), true);
   }
   if (!whole && !disk_.read(note_key(recipe))) return nullptr;
   Draft draft(recipe);
   if (!draft.gather(compiler_).empty()) return nullptr;
-  ++diagnostics_.metrics.cache_hits_disk;
-  return complete(recipe, draft);
+  diagnostics_.metrics.cache_hits_disk += recipe.is_counted;
+  return as_new(complete(recipe, draft), true);
 }
 
 ProgramPtr ProgramCache::find_or_compile(const Recipe& recipe, const std::string& reason) {
@@ -178,11 +183,12 @@ ProgramPtr ProgramCache::compile(const Recipe& recipe, const std::string& reason
   }
 
   diagnostics::Metrics& metrics = diagnostics_.metrics;
+  const bool is_new = draft.has_loaded || !jobs.empty();
   if (compiled == 0) {
-    ++(draft.has_loaded || !jobs.empty() ? metrics.cache_hits_disk : metrics.cache_hits_memory);
+    (is_new ? metrics.cache_hits_disk : metrics.cache_hits_memory) += recipe.is_counted;
   } else {
     const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
-    ++metrics.compilations;
+    metrics.compilations += recipe.is_counted;
     metrics.compile_seconds += elapsed.count();
     const std::string parts =
         !draft.schedule ? ""
@@ -193,7 +199,7 @@ ProgramPtr ProgramCache::compile(const Recipe& recipe, const std::string& reason
                                           parts, ": ", reason));
   }
   if (draft.schedule) disk_.write(note_key(recipe), "");
-  return complete(recipe, draft);
+  return as_new(complete(recipe, draft), is_new);
 }
 
 ProgramPtr ProgramCache::complete(const Recipe& recipe, Draft& draft) {

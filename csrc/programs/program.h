@@ -23,6 +23,8 @@ struct Program {
   int64_t peak_bytes = 0, temporary_bytes = 0;
   // For each check, its place among the flags of all the launches.
   std::vector<int32_t> flag_places;
+  // Whether it was counted as compiled or loaded, and is yet to run.
+  mutable std::atomic<bool> is_new{false};
   // Counted only while it may earn a whole program.
   mutable std::atomic<int64_t> runs{0};
 };
@@ -38,6 +40,8 @@ struct Recipe {
   pjrt::Options flags;
   std::vector<int64_t> ranks, devices;
   Splitting splitting = Splitting::ByRepeats;
+  // Whether the metrics take it for a program, or only count its blocks.
+  bool is_counted = true;
 };
 
 }  // namespace tpu::programs

@@ -53,7 +53,7 @@ bool has_interconnect(const Group& group) {
 
 bool fusing() {
   Runtime& runtime = Runtime::get();
-  return runtime.fusion_regions > 0 &&
+  return (runtime.fusion_regions > 0 || Executor::current().fuses_collectives) &&
          (runtime.backend().platform->capabilities().fuses_collectives ||
           Executor::current().is_dry);
 }

@@ -33,11 +33,13 @@ class Resizes {
     return entry->second;
   }
 
-  programs::ProgramPtr compile() const {
-    return Runtime::get().cache().find_or_compile(
-        {.key = key_, .graph = [&] { return graph_; }, .splitting = programs::Splitting::ByResults},
-        str("a buffer of ", graph_.parameters[0].shape(), " is needed as ",
-            graph_.results[0].shape()));
+  programs::ProgramPtr compile(bool is_counted) const {
+    return Runtime::get().cache().find_or_compile({.key = key_,
+                                                   .graph = [&] { return graph_; },
+                                                   .splitting = programs::Splitting::ByResults,
+                                                   .is_counted = is_counted},
+                                                  str("a buffer of ", graph_.parameters[0].shape(),
+                                                      " is needed as ", graph_.results[0].shape()));
   }
 
  private:
@@ -49,7 +51,7 @@ class Resizes {
 }  // namespace
 
 std::vector<AllocationPtr> padded_as(const std::vector<const ir::Node*>& inputs,
-                                     const std::vector<ir::Type>& types) {
+                                     const std::vector<ir::Type>& types, bool for_new_program) {
   std::vector<AllocationPtr> allocations;
   allocations.reserve(inputs.size());
   Resizes resizes;
@@ -70,15 +72,19 @@ std::vector<AllocationPtr> padded_as(const std::vector<const ir::Node*>& inputs,
       copies.emplace_back(i, resizes.add(types[i].dtype, allocation->shape(), types[i].shape));
     }
   }
-  const programs::ProgramPtr program = copies.empty() ? nullptr : resizes.compile();
+  const programs::ProgramPtr program = copies.empty() ? nullptr : resizes.compile(!for_new_program);
   for (const auto& [i, step] : copies) {
     const auto& [dtype, shape] = types[i];
     Device& device = allocations[i]->device();
+    const bool is_small = allocations[i]->bytes() <= Uploads::kSmallBytes;
     require_memory(device, ir::product(shape) * width(dtype));
     auto execution = Runtime::get().runner.execute(*program->blocks[step], device,
                                                    std::array{allocations[i]->buffer().get()});
     allocations[i] =
         std::make_shared<Allocation>(std::move(execution.outputs[0]), device, dtype, shape);
+    // If the device fails in the copy, what replaces the buffer is lost. A small one is not worth
+    // that.
+    if (is_small) continue;
     data_of(inputs[i]).set_allocation(allocations[i]);
     data_of(inputs[i]).fitted_axes = 0;
   }

@@ -106,6 +106,19 @@ void Slot::spoil(std::exception_ptr failure) {
   failure_ = std::move(failure);
 }
 
+void Slot::release_from_capture() {
+  const std::optional<ir::Type> held = type();
+  Value value = held ? ir::zeros(held->shape, held->dtype) : Value();
+  const std::scoped_lock lock(device_.pending.mutex_);
+  is_captured_ = false;
+  std::swap(value_, value);
+}
+
+std::optional<ir::Type> Slot::type() const {
+  const std::scoped_lock lock(device_.pending.mutex_);
+  return value_ ? std::optional(ir::Type{value_.dtype(), value_.shape()}) : std::nullopt;
+}
+
 void Slot::replace(const Value& expected, Value value) {
   const Recorder recorder = current_recorder();
   const std::scoped_lock lock(device_.pending.mutex_);

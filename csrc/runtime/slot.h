@@ -19,6 +19,7 @@
 #include <exception>
 #include <functional>
 #include <list>
+#include <optional>
 #include <vector>
 
 #include "ir/node.h"
@@ -70,6 +71,10 @@ class Slot {
   void set(ir::Value value, DoubtPtr doubt = nullptr);
   void set_doubt(DoubtPtr doubt);
   void spoil(std::exception_ptr failure);
+  // Makes a slot of a capture an ordinary one. It is set aside with zeros of the type that it held.
+  void release_from_capture();
+  // Of what it holds, if anything. This changes no state.
+  std::optional<ir::Type> type() const;
   // Sets another form of the same contents, unless they have changed since `expected`.
   void replace(const ir::Value& expected, ir::Value value);
 

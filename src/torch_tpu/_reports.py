@@ -53,6 +53,10 @@ def _place(stack: _Stack) -> str:
     return library if user in ("", library) else f"{user} (through {library})"
 
 
+def current_place() -> str:
+    return _place(_stack())
+
+
 def _keeps_compiling(stack: _Stack) -> bool:
     """Whether the code comes back to one place again and again, and compiles no less often.
 

@@ -265,4 +265,5 @@ def test_the_next_bucket_of_a_growing_size_is_compiled_before_it_is_needed():
         assert time.monotonic() < deadline, "nothing was compiled in the background"
         time.sleep(0.01)
     later = grow_to(140)
-    assert later["compilations"] == 1 and later["blocks_compiled"] <= 1
+    # One block copies the cache into the larger bucket.
+    assert later["compilations"] == 1 and later["blocks_compiled"] <= 2

@@ -182,6 +182,13 @@ TEST(a_product_of_narrow_floats_is_widened) {
   EXPECT(After("widen-products", matmul(x, x, Precision::Highest)).count(Op::Convert) == 2);
 }
 
+TEST(a_foreign_function_gets_its_own_sizes) {
+  const Values results =
+      call(std::make_shared<Foreign>(), {input({16})}, {{DType::F32, {16}}}, {{9}, {9}});
+  const After after("expand-calls", results[0]);
+  EXPECT(after.largest(Op::Call) == 9 && after.count(Op::Concat) == 1);
+}
+
 TEST(a_long_chain_gets_barriers) {
   Value x = input({4});
   for (int i = 0; i < 200; ++i) x = abs(x);

@@ -1,13 +1,13 @@
 #include "runtime/executors/capture.h"
 
 namespace tpu::runtime {
-namespace {
 
-[[noreturn]] void refuse() {
-  fail("a tensor's values are needed on the host, which one program cannot give");
+void Capture::refuse() const {
+  if (!place) fail("a tensor's values are needed on the host, which one program cannot give");
+  fail(place(),
+       " reads from the device or waits for it, which is not possible while a graph is being "
+       "captured");
 }
-
-}  // namespace
 
 Capture::Capture()
     : Executor(false, current().is_dry), outer_(current()), previous_(install(this)) {}

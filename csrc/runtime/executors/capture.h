@@ -29,8 +29,12 @@ class Capture final : public Executor {
   };
   std::vector<Key> keys;
   std::vector<ir::Value> kept;
+  // Names the line of the user's code, for the error about a read; optional.
+  std::function<std::string()> place;
 
  private:
+  [[noreturn]] void refuse() const;
+
   // It uploads the graph's constants.
   Executor& outer_;
   Executor* previous_;

@@ -63,6 +63,8 @@ class Executor {
   const bool runs_what_is_recorded;
   // Whether it gives stand-ins for results, and plays the other ranks of a job.
   const bool is_dry;
+  // Whether collectives join the program, as they do under spmd_safe.
+  bool fuses_collectives = false;
 
   // Throws if tensors have no values that the host could see.
   virtual void require_values() const {}

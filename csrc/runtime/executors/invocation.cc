@@ -18,12 +18,15 @@ Invocation::Invocation(Runtime& runtime, const Request& request)
       request_(request),
       selection_(select()),
       program_(*selection_.program),
-      inputs_(padded_as(request.inputs, program_.inputs)),
+      inputs_(padded_as(request.inputs, program_.inputs, program_.is_new.exchange(false))),
       made_(program_.schedule.register_count - request.inputs.size()) {
   // This sends what is still on the host. It throws for a stand-in, before anything is launched.
   for (const AllocationPtr& input : inputs_) input->buffer();
-  for (size_t i = 0; i < selection_.fitted_inputs.size(); ++i)
-    data_of(request.inputs[i]).fitted_axes = selection_.fitted_inputs[i];
+  for (size_t i = 0; i < selection_.fitted_inputs.size(); ++i) {
+    Data& data = data_of(request.inputs[i]);
+    if (selection_.fitted_inputs[i] != 0 && data.allocation() == inputs_[i])
+      data.fitted_axes = selection_.fitted_inputs[i];
+  }
   upload_scalars();
   device_.queue.make_room();
   require_memory();

@@ -7,12 +7,16 @@
 
 #include "ir/build/builder.h"
 #include "runtime/cut.h"
+#include "runtime/fragment.h"
 #include "runtime/function.h"
 #include "runtime/runtime.h"
 #include "torch/dispatch/call.h"
+#include "torch/dispatch/recording.h"
 #include "torch/tensor/allocator.h"
 #include "torch/tensor/convert.h"
+#include "torch/tensor/layout.h"
 #include "torch/tensor/operation.h"
+#include "torch/tensor/tape.h"
 #include "torch/tensor/view.h"
 
 namespace tpu::device {
@@ -24,35 +28,8 @@ using ir::Value;
 // With sizes that change, there is one for each size.
 constexpr size_t kMostSpecialisations = 64;
 
-c10::Storage new_storage(size_t bytes, c10::DeviceIndex device) {
-  return empty({static_cast<int64_t>(bytes)}, c10::kByte, device).storage();
-}
-
-// All of a tensor but its storage.
-struct Layout {
-  c10::ScalarType type;
-  c10::DimVector sizes, strides;
-  int64_t offset;
-  bool is_conj, is_neg;
-
-  explicit Layout(const Tensor& x)
-      : type(x.scalar_type()),
-        sizes(x.sizes()),
-        strides(x.strides()),
-        offset(x.storage_offset()),
-        is_conj(x.is_conj()),
-        is_neg(x.is_neg()) {}
-
-  Tensor over(c10::Storage storage) const {
-    const Tensor x = at::detail::make_tensor<c10::TensorImpl>(
-        std::move(storage), c10::DispatchKeySet(c10::DispatchKey::PrivateUse1),
-        c10::scalarTypeToTypeMeta(type));
-    x.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides, offset);
-    if (is_conj) x._set_conj(true);
-    if (is_neg) x._set_neg(true);
-    return x;
-  }
-};
+// To record this many nodes anew takes about as long as a launch and the cut before it.
+constexpr int32_t kLargestJoining = 512;
 
 // Numbers the distinct storages of some tensors.
 class Storages {
@@ -110,6 +87,8 @@ struct CompiledGraph::Specialisation {
   };
 
   c10::DeviceIndex device;
+  // A small graph has a fragment, and any other a function.
+  std::optional<runtime::Fragment> fragment;
   std::optional<runtime::Function> function;
   // Storages are numbered: those of the inputs, and then these new ones.
   std::vector<size_t> new_bytes, written;
@@ -170,15 +149,40 @@ struct CompiledGraph::Specialisation {
       };
       written_inputs.push_back(std::ranges::find_if(stand_ins, is_over) - stand_ins.begin());
     }
+    const auto is_check = [](const Value& kept) { return kept->op == ir::Op::Check; };
+    if (flags.empty() && donated.empty() && std::ranges::all_of(capture.kept, is_check)) {
+      std::vector<Value> values;
+      for (const runtime::Function::Result& result : results) values.push_back(result.value);
+      if (fragment.emplace(placeholders, values, capture).size() <= kLargestJoining) return;
+      fragment.reset();
+    }
     function.emplace(device, std::move(placeholders), overwritten, std::move(results), capture,
                      flags);
   }
 
-  Operands call(const Operands& inputs, std::vector<c10::Storage> storages) const {
+  void join(const Operands& inputs, const std::vector<c10::Storage>& storages, size_t given) const {
+    const Operation operation("torch.compile", device);
+    std::vector<Value> arguments;
+    for (size_t i = 0; i < given; ++i) arguments.push_back(Operation::read(slot_of(storages[i])));
+    auto [results, checks] = fragment->record(arguments, fragment->numbers());
+    for (Value& check : checks) ir::CheckSink::current().add(std::move(check));
+    for (size_t i = 0; i < results.size(); ++i) {
+      if (written[i] < given) {
+        Operation::write(inputs[written_inputs[i]].toTensor(), std::move(results[i]),
+                         /*is_whole=*/true);
+      } else {
+        Operation::fill(slot_of(storages[written[i]]), std::move(results[i]));
+      }
+    }
+  }
+
+  void launch(const Operands& inputs, const std::vector<c10::Storage>& storages,
+              size_t given) const {
+    // Left pending, the eager ops before the call would keep its inputs from being donated.
+    runtime::cut(device);
     Operation operation("torch.compile", device);
     std::vector<runtime::Slot*> arguments, results;
-    for (const c10::Storage& storage : storages) arguments.push_back(&slot_of(storage));
-    for (const size_t bytes : new_bytes) storages.push_back(new_storage(bytes, device));
+    for (size_t i = 0; i < given; ++i) arguments.push_back(&slot_of(storages[i]));
     for (const size_t i : written) results.push_back(&slot_of(storages[i]));
     for (const runtime::Slot* argument : arguments) operation.depend_on(argument->doubt());
     operation.depend_on(function->call(arguments, results, operation.doubt()));
@@ -186,6 +190,19 @@ struct CompiledGraph::Specialisation {
       operation.mark(*results[i],
                      function->can_drop(i) ? &inputs[written_inputs[i]].toTensor() : nullptr);
     for (const auto& [i, failure] : donated) slot_of(storages[i]).spoil(failure);
+    if (runtime::Runtime::get().eager_mode() == EagerMode::DeferNeverAndLaunchBlocking)
+      runtime::synchronize(device);
+  }
+
+  Operands call(const Operands& inputs, std::vector<c10::Storage> storages) const {
+    const size_t given = storages.size();
+    for (const size_t bytes : new_bytes) storages.push_back(new_storage(bytes, device));
+    if (fragment) {
+      join(inputs, storages, given);
+      finish_fragment(device, fragment->size());
+    } else {
+      launch(inputs, storages, given);
+    }
     Operands returned;
     for (const Output& output : outputs)
       returned.push_back(output.layout ? output.layout->over(storages[output.storage])
@@ -200,12 +217,11 @@ CompiledGraph::CompiledGraph(std::vector<bool> movable, pjrt::Options flags)
       specialisations_(kMostSpecialisations) {}
 
 Operands CompiledGraph::call(Operands inputs, const Body& body) {
+  if (Tape::current() != nullptr) return body(inputs);
   for (size_t i = 0; i < inputs.size(); ++i) {
     if (inputs[i].isTensor() && movable_.at(i) && is_part_of_storage(inputs[i].toTensor()))
       inputs[i] = inputs[i].toTensor().clone();
   }
-  // Left pending, the eager ops before the call would become part of its program's structure.
-  runtime::cut(common_device(inputs, "torch.compile").index());
 
   Storages storages;
   const Hash key = signature(inputs, storages);
@@ -219,10 +235,7 @@ Operands CompiledGraph::call(Operands inputs, const Body& body) {
     if (specialisations_.find(key) == nullptr) specialisations_.find_or_add(key, evicted) = chosen;
     lock.unlock();
   }
-  Operands outputs = chosen->call(inputs, std::move(storages.all));
-  if (runtime::Runtime::get().eager_mode() == EagerMode::DeferNeverAndLaunchBlocking)
-    runtime::synchronize(chosen->device);
-  return outputs;
+  return chosen->call(inputs, std::move(storages.all));
 }
 
 }  // namespace tpu::device

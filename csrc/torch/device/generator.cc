@@ -7,6 +7,7 @@
 #include "ir/build/builder.h"
 #include "runtime/runtime.h"
 #include "torch/device/guard.h"
+#include "torch/tensor/tape.h"
 
 namespace tpu::device {
 namespace {
@@ -16,6 +17,10 @@ uint64_t scramble(uint64_t x) {
   x = (x ^ x >> 30) * 0xbf58476d1ce4e5b9;
   x = (x ^ x >> 27) * 0x94d049bb133111eb;
   return x ^ x >> 31;
+}
+
+uint64_t key_at(uint64_t seed, uint64_t offset) {
+  return scramble(scramble(seed) + offset * 0x9e3779b97f4a7c15);
 }
 
 class Generator final : public c10::GeneratorImpl {
@@ -86,12 +91,26 @@ uint64_t next_random_key(const std::optional<at::Generator>& generator, c10::Dev
   const std::scoped_lock lock(source.mutex());
   const uint64_t offset = source.get_offset() + kStep;
   source.set_offset(offset);
-  return scramble(scramble(source.current_seed()) + offset * 0x9e3779b97f4a7c15);
+  return key_at(source.current_seed(), offset);
 }
 
 ir::Values random_key(const std::optional<at::Generator>& generator, c10::DeviceIndex device) {
-  return runtime::Executor::current().random_key(
-      [=] { return next_random_key(generator, device); });
+  runtime::Executor& executor = runtime::Executor::current();
+  Tape* const tape = Tape::current();
+  if (tape == nullptr || tape->purpose != Tape::Purpose::Graph)
+    return executor.random_key([=] { return next_random_key(generator, device); });
+
+  // The generator really advances, so that code may rewind it, as activation checkpointing does.
+  const at::Generator source =
+      generator && generator->defined() ? *generator : default_generator(device);
+  const Tape::Draws& draws = tape->draws_of(source);
+  TORCH_CHECK(source.current_seed() == draws.seed,
+              "a generator cannot be seeded while a graph is being captured");
+  next_random_key(source, device);
+  return executor.random_key(
+      [state = draws.state, distance = source.get_offset() - draws.first_offset] {
+        return key_at((*state)[0], (*state)[1] + distance);
+      });
 }
 
 }  // namespace tpu::device

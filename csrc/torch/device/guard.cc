@@ -13,6 +13,7 @@
 #include "runtime/runtime.h"
 #include "torch/dispatch/registration.h"
 #include "torch/tensor/convert.h"
+#include "torch/tensor/tape.h"
 
 namespace tpu::device {
 namespace {
@@ -113,6 +114,11 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
     return !runtime::Runtime::get().started() ||
            translate_errors([&] { return runtime::is_idle(resolve_device(queue.device_index())); });
   }
+#if __has_include(<ATen/core/GraphImplInterface.h>)
+  bool isStreamCapturing(const c10::Stream& /*queue*/) const override {
+    return Tape::current() != nullptr && Tape::current()->purpose == Tape::Purpose::Graph;
+  }
+#endif
   void synchronizeStream(const c10::Stream& queue) const override {
     synchronizeDevice(queue.device_index());
   }

@@ -69,6 +69,14 @@ void finish_op(c10::DeviceIndex device, uint32_t op) {
   translate_errors([&] { runtime::finish_op(device, Operation::summary(op)); });
 }
 
+void finish_fragment(c10::DeviceIndex device, int32_t nodes) {
+  // Beyond the numbers of all other ops.
+  constexpr uint32_t kFirstOp = 1 << 21;
+  constexpr int32_t kNodesOfAnOp = 8;
+  for (int32_t node = 0; node <= nodes; node += kNodesOfAnOp)
+    finish_op(device, kFirstOp + nodes - node);
+}
+
 // Each takes its tasks in order, so it is enough to give it one that holds nothing of Python's.
 void wait_for_autograd_threads() {
   if (!autograd_has_threads) return;

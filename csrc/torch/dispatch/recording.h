@@ -8,6 +8,8 @@ namespace tpu::device {
 
 // Ends the recording of one op; `op` tells it from other ops. May cut the graph.
 void finish_op(c10::DeviceIndex device, uint32_t op);
+// The same after recording a runtime::Fragment, which counts as several ops.
+void finish_fragment(c10::DeviceIndex device, int32_t nodes);
 
 // The thread for which this one records: itself, or in a backward pass the one whose graph that is.
 runtime::Recorder identify_recorder();

@@ -31,6 +31,7 @@ auto unlocked(Result (*function)(Arguments...)) {
 void bind_compile(py::module_& module);
 void bind_distributed(py::module_& module);
 void bind_errors(py::module_& module);
+void bind_graphs(py::module_& module);
 void bind_kernels(py::module_& module);
 void bind_planner(py::module_& module);
 

@@ -124,6 +124,7 @@ PYBIND11_MODULE(TPU_MODULE, module) {
   bind_compile(module);
   bind_distributed(module);
   bind_errors(module);
+  bind_graphs(module);
   bind_kernels(module);
   bind_planner(module);
   module.def("cache_bytes", unlocked(settings::cache_bytes));
@@ -153,6 +154,7 @@ PYBIND11_MODULE(TPU_MODULE, module) {
              [](int mode) { Runtime::get().set_eager_mode(static_cast<EagerMode>(mode)); });
   module.def("setting_names", settings::names);
   module.def("log_compiles", settings::log_compiles);
+  module.def("captures_generate", settings::captures_generate);
   module.def("set_padding_mode", unlocked(set_padding_mode));
   module.def("verify_passes", [] { Runtime::get().diagnostics.verifies_passes = true; });
   module.def("forget_programs", unlocked(forget_programs));

@@ -10,6 +10,7 @@
 #include "torch/dispatch/registration.h"
 #include "torch/tensor/addresses.h"
 #include "torch/tensor/convert.h"
+#include "torch/tensor/tape.h"
 #include "torch/tensor/view.h"
 
 namespace tpu::device {
@@ -119,6 +120,7 @@ thread_local constinit StorageWatch* watch = nullptr;
 
 at::Tensor watched(at::TensorBase tensor) {
   if (watch != nullptr) watch->made.push_back(tensor.storage().getWeakStorageImpl());
+  if (Tape* tape = Tape::current()) tape->note_new(tensor.storage());
   return at::Tensor(std::move(tensor));
 }
 
@@ -146,7 +148,10 @@ bool has_slot(const c10::Storage& storage) {
 }
 
 runtime::Slot& slot_of(const c10::Storage& storage) {
-  if (has_slot(storage)) return *static_cast<runtime::Slot*>(storage.data_ptr().get_context());
+  if (has_slot(storage)) {
+    auto& own = *static_cast<runtime::Slot*>(storage.data_ptr().get_context());
+    return Tape::current() == nullptr ? own : Tape::current()->slot_for(storage, own);
+  }
   const std::optional<Owner> owner = find_owner(storage);
   TORCH_CHECK(
       owner && owner->storage.nbytes() == storage.nbytes(),
@@ -161,6 +166,9 @@ void require_replaceable(const c10::Storage& storage) {
 void resize_storage(const c10::Storage& storage, size_t bytes) {
   TORCH_CHECK(storage.resizable(), "Trying to resize storage that is not resizable");
   require_replaceable(storage);
+  TORCH_CHECK(
+      Tape::current() == nullptr || storage.nbytes() == 0 || !Tape::current()->has_shadow(storage),
+      "a tensor from outside a graph cannot be resized while that is being captured");
   c10::DataPtr resized = Allocator::of(storage.device().index())->allocate(bytes);
   if (bytes > 0 && storage.nbytes() > 0) {
     translate_errors([&] {
@@ -175,6 +183,7 @@ void resize_storage(const c10::Storage& storage, size_t bytes) {
   }
   storage.set_data_ptr_noswap(std::move(resized));
   storage.set_nbytes(bytes);
+  if (Tape* tape = Tape::current()) tape->note_new(storage);
 }
 
 void register_allocators() { c10::SetAllocator(kTpu, Allocator::of(-1)); }

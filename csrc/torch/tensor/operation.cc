@@ -138,6 +138,12 @@ void Operation::write(const at::Tensor& tensor, Value value, bool is_whole) {
   slot.set(std::move(value), std::move(doubt));
 }
 
+void Operation::fill(runtime::Slot& slot, Value value) {
+  touched.sizes += static_cast<uint32_t>(value.numel());
+  const DoubtPtr cause = innermost != nullptr ? innermost->cause() : nullptr;
+  slot.set(std::move(value), cause && is_known_to_pass(cause) ? nullptr : cause);
+}
+
 runtime::RecordedOp Operation::summary(uint32_t id) {
   const auto [sizes, buffers] = std::exchange(touched, {});
   return {id, sizes, buffers, c10::GradMode::is_enabled()};

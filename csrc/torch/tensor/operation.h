@@ -28,6 +28,9 @@ class Operation final : private ir::CheckSink {
   // `value` is for the whole storage of `tensor`. Unless it `is_whole`, it keeps some old contents.
   static void write(const at::Tensor& tensor, ir::Value value, bool is_whole);
 
+  // The same for a storage that the op has made.
+  static void fill(runtime::Slot& slot, ir::Value value);
+
   // Of the thread's latest op, which has ended.
   static runtime::RecordedOp summary(uint32_t id);
 

@@ -6,6 +6,7 @@
 #include "torch/tensor/convert.h"
 #include "torch/tensor/operation.h"
 #include "torch/tensor/recomputation.h"
+#include "torch/tensor/tape.h"
 
 namespace tpu::device {
 namespace {
@@ -52,6 +53,11 @@ Value retype_loaded_bytes(const at::Tensor& tensor, const Value& bytes, DType dt
 // What the tensor's storage has `stored`, as elements of `dtype`.
 Value contents(const at::Tensor& tensor, Value stored, DType dtype) {
   const int64_t count = storage_bytes(tensor) / width(dtype);
+  if (Tape* tape = Tape::current(); tape != nullptr && !stored) {
+    const bool is_whole = covers_storage(tensor) && width(dtype) == tensor.element_size();
+    stored = tape->stand_for_empty(tensor.storage(), dtype,
+                                   is_whole ? stored_shape(tensor) : Dims{count});
+  }
   if (!stored) return zeros({count}, dtype);
   if (stored.dtype() == dtype) return stored;
   if (stored.dtype() == DType::U8 && stored.shape() == Dims{count * width(dtype)} &&

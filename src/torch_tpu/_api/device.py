@@ -21,6 +21,8 @@ from torch_tpu._api.execution import (
     platform,
     set_eager_mode,
 )
+from torch_tpu._api.graphed_callables import make_graphed_callables
+from torch_tpu._api.graphs import TPUGraph, graph, graph_pool_handle, is_current_stream_capturing
 from torch_tpu._api.index import Device, device_index
 from torch_tpu._api.memory import (
     empty_cache,
@@ -61,6 +63,7 @@ __all__ = [
     "EagerMode",
     "Event",
     "Stream",
+    "TPUGraph",
     "current_device",
     "current_stream",
     "default_generators",
@@ -77,11 +80,15 @@ __all__ = [
     "get_eager_mode",
     "get_rng_state",
     "get_rng_state_all",
+    "graph",
+    "graph_pool_handle",
     "init",
     "initial_seed",
     "is_available",
     "is_bf16_supported",
+    "is_current_stream_capturing",
     "is_initialized",
+    "make_graphed_callables",
     "manual_seed",
     "manual_seed_all",
     "max_memory_allocated",

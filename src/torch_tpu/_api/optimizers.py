@@ -63,9 +63,22 @@ def _around(optimizer: Optimizer, closure: Callable[[], Any]) -> Callable[[], An
     return evaluate
 
 
+def _require_capturable(optimizer: Optimizer) -> None:
+    """A count of steps on the host would stay as it was in every replay."""
+    for group in optimizer.param_groups:
+        if not group.get("capturable", True) and not group.get("fused"):
+            raise RuntimeError(
+                "Attempting TPU graph capture of step() for an instance of "
+                f"{type(optimizer).__name__} but param_groups' capturable is False."
+            )
+
+
 def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> _Arguments | None:
     # A compiled step is one op to errors, and is launched at once.
     if torch.compiler.is_compiling() or not _C.started():
+        return None
+    if _C.is_capturing():
+        _require_capturable(optimizer)
         return None
     if callable(kwargs.get("closure")):
         return args, {**kwargs, "closure": _around(optimizer, kwargs["closure"])}
@@ -77,7 +90,7 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> _Arguments | N
 
 def _after_step(optimizer: Optimizer, *_: object) -> None:
     """With the cut, a loop that reads nothing runs the same programs every time."""
-    if not torch.compiler.is_compiling():
+    if not torch.compiler.is_compiling() and not _C.is_capturing():
         _end(optimizer)
         _C.cut()
 

@@ -278,6 +278,29 @@ PATCHES = (
         is_new=True,
     ),
     Patch(
+        module="transformers.masking_utils",
+        versions=_TRANSFORMERS,
+        reason="Each step of generate reads its mask back, so one with a mask cannot be replayed.",
+        function="libraries.transformers:answer_for_known_masks",
+        test="graphs/test_decoding.py::test_steps_are_replayed_and_give_the_same_tokens",
+        calls={
+            "_preprocess_mask_arguments": 6,
+            "_ignore_causal_mask_sdpa": 6,
+            "_ignore_bidirectional_mask_sdpa": 3,
+        },
+        is_new=True,
+    ),
+    Patch(
+        module="transformers.utils.import_utils",
+        versions=_TRANSFORMERS,
+        reason="Models read their masks back while a graph is being captured, on devices other "
+        "than CUDA and XPU.",
+        function="libraries.transformers:tell_of_graph_capture",
+        test="graphs/test_graphs.py::test_a_training_step_of_a_language_model",
+        calls={"is_cuda_stream_capturing": 0},
+        is_new=True,
+    ),
+    Patch(
         module="transformers.integrations.moe",
         versions=_TRANSFORMERS,
         reason="Experts have no layer name, so the kernels library cannot replace them.",

@@ -1,10 +1,13 @@
-"""Lets `kernels` replace the experts of Transformers' models, and lets their caches offload."""
+"""Small changes to Transformers: for kernels, for caches that offload, and for captures."""
 
 import functools
 import sys
 from typing import Any
 
 import torch
+
+from torch_tpu import _C
+from torch_tpu._decoding import masks
 
 
 def _is_wanted(experts: Any) -> bool:
@@ -43,3 +46,17 @@ def give_caches_a_stream(_: Any) -> None:
         return (torch.get_device_module(device).default_stream if is_ours else of_cuda)(device)
 
     torch.cuda.default_stream = default_stream
+
+
+def answer_for_known_masks(module: Any) -> None:
+    masks.answer_for_known_masks(module)
+
+
+def tell_of_graph_capture(module: Any) -> None:
+    of_cuda = module.is_cuda_stream_capturing
+
+    @functools.wraps(of_cuda)
+    def is_stream_capturing() -> bool:
+        return of_cuda() or (not torch.compiler.is_compiling() and _C.is_capturing())
+
+    module.is_cuda_stream_capturing = is_stream_capturing

@@ -1,4 +1,4 @@
-"""Lets `generate` record a step while the device runs the one before.
+"""Lets `generate` replay its steps, and record one while the device runs the one before.
 
 Transformers can check for the end one step late, but does so only on devices that it knows. The
 step after the last is then a mistake, so each step is a trial: its errors count only once the step
@@ -8,12 +8,16 @@ before it is known not to have been the last.
 import collections
 import contextvars
 import functools
+import math
 from typing import Any
 
 import torch
 
 from torch_tpu import _C
 from torch_tpu._api import random
+from torch_tpu._decoding import replayer
+
+_FEWEST_STEPS_TO_REPLAY = 8
 
 # While a call may overshoot, a list for its check.
 _checks: contextvars.ContextVar[list[Any] | None] = contextvars.ContextVar("checks", default=None)
@@ -109,6 +113,26 @@ def _late_check(general: Any) -> Any:
     return DeferredStopCheck
 
 
+def _stand_in(model: Any, args: Any, kwargs: dict[str, Any], has_own_callbacks: bool) -> Any:
+    """The model itself, or what replays its steps."""
+    ids, config = args[0] if args else kwargs.get("input_ids"), kwargs.get("generation_config")
+    if ids is None or config is None or ids.device.type != "tpu":
+        return model
+    streamer = kwargs.get("streamer")
+    if has_own_callbacks or (streamer is not None and not _is_unobserved(streamer)):
+        reason = "a callback of your own runs between its steps"
+    elif config.return_dict_in_generate or getattr(kwargs.get("cache"), "_is_user_defined", False):
+        reason = "its cache is returned"
+    elif kwargs.get("synced_gpus"):
+        reason = "it runs on several ranks"
+    elif (config.max_length or math.inf) - ids.size(-1) < _FEWEST_STEPS_TO_REPLAY:
+        reason = "it has too few steps"
+    else:
+        return replayer.Replayer(model)
+    replayer.explain(model, reason)
+    return model
+
+
 def check_for_the_end_late(module: Any) -> None:
     module.DeferredStopCheck = _late_check(module.DeferredStopCheck)
     sample = module.GenerationMixin._sample
@@ -120,7 +144,7 @@ def check_for_the_end_late(module: Any) -> None:
         checks: list[Any] = []
         token = _checks.set(checks if may_overshoot else None)
         try:
-            result = sample(model, *args, **kwargs)
+            result = sample(_stand_in(model, args, kwargs, not may_overshoot), *args, **kwargs)
         except Exception:
             # Other ranks would wait for this one's next step.
             is_alone = checks and not kwargs.get("synced_gpus")

@@ -1,0 +1,1 @@
+"""Lets Transformers' `generate` replay its decoding step. docs/graphs.md says when and how."""
