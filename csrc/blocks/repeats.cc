@@ -64,14 +64,14 @@ class Search {
     if (!alone.empty()) cut(alone);
   }
 
-  std::vector<Range> run() {
+  std::vector<Range> run(bool for_replay) {
     for (int round = 0; round < kMostRounds; ++round) {
       const Proposal best = best_proposal();
       if (best.gain < kLeastGain) break;
       cut(best.pieces);
     }
     cut(pieces_of_large_parts());
-    return bundled();
+    return for_replay ? bundled_for_replay() : bundled();
   }
 
  private:
@@ -211,14 +211,47 @@ class Search {
     parts_ = std::move(parts);
   }
 
-  // The turns of a small loop are launched many at a time, and those that are left over a few at
-  // a time and then singly. So it takes the same few blocks, whatever its length.
-  std::vector<Range> bundled() const {
+  // Each place of each part, in order.
+  std::vector<std::pair<int32_t, const Part*>> places() const {
     std::vector<std::pair<int32_t, const Part*>> line;
     for (const Part& part : parts_) {
       for (const int32_t start : part.starts) line.emplace_back(start, &part);
     }
     std::ranges::sort(line);
+    return line;
+  }
+
+  // The graph never changes, so each loop gets the one size of bundle that leaves the fewest
+  // launches.
+  std::vector<Range> bundled_for_replay() const {
+    constexpr double kWorkOfABundle = 32 * kWorkOfALaunch;
+    const auto line = places();
+    std::vector<Range> ranges;
+    for (auto run = line.begin(); run != line.end();) {
+      auto [first, part] = *run;
+      const auto end = std::find_if(run, line.end(),
+                                    [&](const auto& each) { return each.second != run->second; });
+      const auto turns = static_cast<int32_t>(end - std::exchange(run, end));
+      const double most = std::min(kWorkOfABundle / costs_.work(first, first + part->length),
+                                   1.5 * kLargestBlock / costs_.size(first, first + part->length));
+      int32_t count = 1;
+      for (int32_t more = 2; more <= turns && more <= most; ++more) {
+        if (turns / more + turns % more < turns / count + turns % count) count = more;
+      }
+      for (int32_t left = turns; left > 0;) {
+        const int32_t taken = left >= count ? count : 1;
+        ranges.push_back({first, first + taken * part->length});
+        first = ranges.back().end;
+        left -= taken;
+      }
+    }
+    return ranges;
+  }
+
+  // The turns of a small loop are launched many at a time, and those that are left over a few at
+  // a time and then singly. So it takes the same few blocks, whatever its length.
+  std::vector<Range> bundled() const {
+    const auto line = places();
     std::vector<Range> ranges;
     for (size_t i = 0, count = 0; i < line.size(); i += count) {
       const auto [first, part] = line[i];
@@ -265,8 +298,10 @@ std::vector<Range> divide_if_large(Range range, const Costs& costs) {
   return pieces;
 }
 
-std::vector<Range> find_repeats(const Sequence& sequence, const Costs& costs) {
-  return Search(sequence, costs).run();
+std::vector<Range> find_repeats(const Sequence& sequence, const Costs& costs, bool for_replay) {
+  // A larger graph has so many buffers that they cost far more than its launches.
+  return Search(sequence, costs)
+      .run(for_replay && costs.size(0, sequence.size()) <= 4 * kLargestBlock);
 }
 
 }  // namespace tpu::blocks

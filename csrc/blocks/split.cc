@@ -63,8 +63,9 @@ Graph prepared(Graph graph, Signature signature) {
 class Splitter {
  public:
   Splitter(const Graph& graph, Signature signature, const std::vector<bool>& donatable,
-           bool by_turns)
-      : by_turns_(by_turns),
+           Splitting splitting)
+      : by_turns_(splitting == Splitting::ByTurns),
+        for_replay_(splitting == Splitting::ForReplay),
         graph_(graph),
         donatable_(donatable),
         inputs_(static_cast<int32_t>(graph.parameters.size()) - (signature.words > 0)),
@@ -102,7 +103,7 @@ class Splitter {
     }
     std::vector<Instance> found;
     std::unordered_map<Hash, int> counts;
-    for (const Range range : find_repeats(sequence_, costs_))
+    for (const Range range : find_repeats(sequence_, costs_, for_replay_))
       ++counts[found.emplace_back(sequence_, range).kind];
     const auto may_join = [&](const Instance& instance) {
       return counts[instance.kind] == 1 && !sequence_.stands_alone(instance.range.first);
@@ -289,6 +290,7 @@ class Splitter {
 
   // Then no choice may depend on how often anything occurs.
   bool by_turns_;
+  bool for_replay_;
   const Graph& graph_;
   const std::vector<bool>& donatable_;
   int32_t inputs_, outputs_;
@@ -319,8 +321,7 @@ std::optional<Split> split(const Graph& graph, Signature signature,
                            const std::vector<bool>& donatable, Splitting splitting) {
   if (splitting == Splitting::None) return std::nullopt;
   if (splitting == Splitting::ByResults) return one_for_each_result(graph);
-  return Splitter(prepared(graph, signature), signature, donatable, splitting == Splitting::ByTurns)
-      .run();
+  return Splitter(prepared(graph, signature), signature, donatable, splitting).run();
 }
 
 Schedule whole_schedule(int64_t parameters, int64_t results, Signature signature) {

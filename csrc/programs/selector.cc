@@ -33,10 +33,11 @@ class ProgramSelector::Search {
         cache_(selector.cache_),
         query_(query),
         trace_(query.trace),
-        mode_(selector.mode_),
+        mode_(query.is_replay ? PaddingMode::Off : selector.mode_.load()),
         history_(selector.history_of(trace_.structure())),
         donatable_(history_->observe(trace_, query.donatable)),
         structure_(Hash(trace_.structure()).add(trace_.functions()).add_all(donatable_)) {
+    if (query.is_replay) structure_.add("replay");
     if (!query.flags.empty()) structure_.add(pjrt::compile_options(query.flags));
   }
 
@@ -61,7 +62,7 @@ class ProgramSelector::Search {
       }
     }
 
-    if (!member_) history_->widen_pattern(trace_.numbers());
+    if (!member_ && !query_.is_replay) history_->widen_pattern(trace_.numbers());
     Selection selection{cache_.from_disk(recipe(key, nullptr))};
     if (!selection.program && may_pad) {
       if (const auto entry = cache_.disk().read(history_key())) history_->adopt(*entry, trace_);
@@ -113,7 +114,9 @@ class ProgramSelector::Search {
             .signature = {shapes::count_words(trace_) + symbols, std::ssize(trace_.checks())},
             .donatable = donatable_,
             .flags = query_.flags,
-            .splitting = member_ && padding != nullptr ? Splitting::ByTurns : Splitting::ByRepeats};
+            .splitting = member_ && padding != nullptr ? Splitting::ByTurns
+                         : query_.is_replay            ? Splitting::ForReplay
+                                                       : Splitting::ByRepeats};
   }
 
   bool is_slow_to_compile() const {

@@ -37,6 +37,8 @@ class ProgramSelector {
     const std::vector<bool>& donatable;
     // For the compiler, besides the platform's own.
     const pjrt::Options& flags;
+    // Such a trace never changes, so it is compiled exactly, and for few launches.
+    bool is_replay;
     // Only asked where sizes have changed.
     std::function<Inputs()> inputs;
   };

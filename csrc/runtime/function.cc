@@ -79,8 +79,8 @@ Value Function::placeholder(ir::DType dtype, const ir::Dims& shape) {
 
 Function::Function(int device, std::vector<Value> placeholders,
                    const std::vector<bool>& overwritten, std::vector<Result> results,
-                   Capture& capture, pjrt::Options flags)
-    : device_(device), flags_(std::move(flags)) {
+                   Capture& capture, pjrt::Options flags, bool is_replay)
+    : device_(device), flags_(std::move(flags)), is_replay_(is_replay) {
   const Value stop = ir::integer_scalar(0, ir::DType::U32);
   for (Result& result : results) {
     if (comes_from_kernel(result.value)) result.old = {};
@@ -150,7 +150,7 @@ LaunchPtr Function::launch(const std::vector<Slot*>& arguments, const std::vecto
     donated.push_back(i);
   }
   Device& device = Runtime::get().device(device_);
-  const Request request{device, *trace_, inputs, donatable_, scalars, flags_};
+  const Request request{device, *trace_, inputs, donatable_, scalars, flags_, is_replay_};
   const std::unique_ptr<Prepared> prepared = Executor::current().prepare(request);
 
   Claim slots(device);

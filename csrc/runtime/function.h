@@ -22,7 +22,8 @@ class Function {
   };
   // The buffer of an argument that is `overwritten` may be reused. `flags` are for the compiler.
   Function(int device, std::vector<ir::Value> placeholders, const std::vector<bool>& overwritten,
-           std::vector<Result> results, Capture& capture, pjrt::Options flags);
+           std::vector<Result> results, Capture& capture, pjrt::Options flags,
+           bool is_replay = false);
 
   bool can_drop(size_t result) const { return can_drop_[result]; }
 
@@ -43,6 +44,7 @@ class Function {
 
   int device_;
   pjrt::Options flags_;
+  bool is_replay_;
   std::optional<shapes::Trace> trace_;
   std::vector<bool> donatable_, can_drop_;
   // The word that drops all updates, or -1 if there are none.

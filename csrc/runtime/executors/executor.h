@@ -28,6 +28,8 @@ struct Request {
   std::vector<uint32_t> scalars;
   // For the compiler, besides the platform's own.
   pjrt::Options flags;
+  // Whether it is a graph that the user has captured, to replay it often.
+  bool is_replay = false;
 };
 
 // The nodes at some positions of a trace.

@@ -34,8 +34,8 @@ Invocation::Invocation(Runtime& runtime, const Request& request)
 
 programs::Selection Invocation::select() const {
   if (trace_.collectives().empty())
-    return runtime_.selector().select(
-        {trace_, request_.donatable, request_.flags, [this] { return padding_of_inputs(); }});
+    return runtime_.selector().select({trace_, request_.donatable, request_.flags,
+                                       request_.is_replay, [this] { return padding_of_inputs(); }});
   return runtime_.agreement.select(trace_, request_.donatable, request_.flags,
                                    runtime_.backend().platform->capabilities().has_interconnect,
                                    runtime_.cache());

@@ -61,7 +61,7 @@ struct Graph::Captured {
     }
     for (const Function::Result& result : values) graph.results.push_back(result.value);
     function.emplace(device, std::move(placeholders), overwritten, std::move(values),
-                     *contents.capture, pjrt::Options());
+                     *contents.capture, pjrt::Options(), /*is_replay=*/true);
   }
 
   static Value as(const Value& x, const ir::Type& type) {
