@@ -86,6 +86,8 @@ build/peers/ready: benchmarks/requirements-peers.txt
 
 bench: setup build/peers/ready
 	$(BIN)/python benchmarks/peers.py --peer-python build/peers/bin/python --chart docs/speed.svg
+	$(BIN)/python benchmarks/host.py
+	$(BIN)/python benchmarks/sizes.py
 	$(BIN)/python benchmarks/growth.py
 	$(BIN)/python benchmarks/compiles.py
 	$(BIN)/python benchmarks/repetition.py

@@ -37,6 +37,7 @@ TRAINING = [
         "tensor_parallel_compiled",
         "fused_steps",
         "deep_fused_layers",
+        "captured_steps",
         "checkpoints",
     )
 ]

@@ -511,3 +511,33 @@ def test_a_model_can_keep_tensors_from_an_export(tmp_path):
     with pytest.raises(RuntimeError, match="its own tensors"):
         torch.tpu.export_stablehlo(total.add_, (torch.ones(4),), tmp_path / "model.mlir")
     assert total.tolist() == [0] * 4
+
+
+def test_small_graphs_join_the_pending_program_and_a_large_one_is_launched():
+    layers = torch.nn.Sequential(
+        *(torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.BatchNorm1d(4)) for _ in range(3))
+    )
+    executions = []
+
+    def program(device, layers, x):
+        for layer in layers if device == "tpu" else ():
+            layer.compile()
+        for _ in range(2):
+            with counting() as grown:
+                layers(x.sin()).cos().sum().backward()
+        executions.append(grown["executions"])
+        return [*(each.grad for each in layers.parameters()), *layers.buffers()]
+
+    compare(program, layers, torch.randn(5, 4))
+    assert executions[1] == 1
+
+    @torch.compile
+    def large(x):
+        for _ in range(300):
+            x = (x * x).cos()
+        return x
+
+    x = torch.ones(2).to("tpu")
+    with counting() as grown:
+        large(x)
+    assert grown["executions"] == 1

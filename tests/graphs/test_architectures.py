@@ -53,7 +53,9 @@ def test_replays_change_nothing(name, monkeypatch, record_property, unverified):
         return result
 
     monkeypatch.setattr(replayer.Replayer, "__call__", noting)
-    monkeypatch.setattr(replayer._Run, "replay", lambda *x: replays.append(replay(*x)) or replays[-1])
+    monkeypatch.setattr(
+        replayer._Run, "replay", lambda *x: replays.append(replay(*x)) or replays[-1]
+    )
     monkeypatch.setattr(replayer, "explain", lambda model, reason: reasons.append(reason))
     outcomes = []
     for setting in "01":

@@ -65,6 +65,13 @@ def test_steps_are_replayed_and_give_the_same_tokens(generate, architecture, mas
     assert not log and count >= STEPS - 5
 
 
+def test_a_mask_of_ones_that_the_model_makes_is_not_read(generate):
+    sizes = {"hidden_size": 16, "ffn_dim": 16, "num_attention_heads": 2, "word_embed_proj_dim": 16}
+    config = transformers.OPTConfig(vocab_size=tiny_models.VOCABULARY, num_hidden_layers=1, **sizes)
+    count, log = generate(placed(transformers.OPTForCausalLM(config)), tokens(1, 5))
+    assert not log and count >= STEPS - 5
+
+
 def test_a_later_call_checks_one_step_and_sees_what_has_changed(generate):
     model = placed(tiny_models.llama())
     generate(model, tokens(1, 7))

@@ -96,6 +96,32 @@ def deep_fused_layers(rank, size):
     assert (grown["executions"], grown["collectives"]) == (1, 48) and grown["launches"] > 4
 
 
+def captured_steps(rank, size):
+    reference, batches = network(), torch.randn(4, size, 4, 8)
+    model = DistributedDataParallel(copy.deepcopy(reference).to("tpu"), device_ids=[rank])
+    optimizers = {net: torch.optim.SGD(net.parameters(), 0.1) for net in (reference, model)}
+    x, graph = batches[0, rank].to("tpu"), torch.tpu.TPUGraph()
+
+    def learn(net, x):
+        optimizers[net].zero_grad()
+        net(x).square().mean().backward()
+        optimizers[net].step()
+
+    # DDP arranges its buckets anew in the second step, for which it reads from the device.
+    for _ in range(2):
+        learn(model, x)
+        learn(reference, batches[0].flatten(0, 1))
+    with torch.tpu.graph(graph):
+        learn(model, x)
+    for batch in batches[1:]:
+        learn(reference, batch.flatten(0, 1))
+        x.copy_(batch[rank])
+        with counting() as grown:
+            graph.replay()
+        assert (grown["executions"], grown["collectives"]) == (1, 1)
+    assert_close(weights(model), weights(reference))
+
+
 def ddp_compiled(rank, size):
     train(torch.compile(DistributedDataParallel(network().to("tpu"))), rank, size)
 

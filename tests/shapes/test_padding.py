@@ -189,6 +189,24 @@ def test_each_end_with_its_gradient(name):
     assert check(lambda device, x: with_gradient(ENDS[name], x), SIZES, **CLOSE) >= 3
 
 
+def after_a_loop(op):
+    """Each size is then a new structure, whose pattern comes from the classes of its sizes."""
+    return lambda device, x: op(torch.stack([x[:, step] for step in range(x.size(1))], 1))
+
+
+@pytest.mark.parametrize(
+    "name", [x if "merged" in x else pytest.param(x, marks=pytest.mark.slow) for x in STEPS]
+)
+def test_each_step_after_a_loop(name, unverified):
+    assert check(after_a_loop(STEPS[name]), SIZES, **EXACT) >= 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ENDS)
+def test_each_end_after_a_loop(name, unverified):
+    assert check(after_a_loop(lambda x: with_gradient(ENDS[name], x)), SIZES, **CLOSE) >= 2
+
+
 def check_random_program(seed):
     rng = random.Random(seed)
     steps = rng.choices(list(STEPS), k=rng.randint(2, 5))

@@ -39,6 +39,18 @@ Step::Step(Tape::Contents contents, Storages& storages)
   contents.capture.reset();
 }
 
+bool Step::is_all_ones(const at::Tensor& tensor) {
+  if (!tensor.is_privateuseone() || !has_slot(tensor.storage())) return false;
+  const Value value = slot_of(tensor.storage()).get();
+  const ir::Node* node = value.node();
+  while (node != nullptr && (node->op == ir::Op::Broadcast || node->op == ir::Op::Convert))
+    node = node->operands[0].node();
+  const auto* literal =
+      node != nullptr ? std::get_if<ir::attr::Literal>(&node->attributes) : nullptr;
+  return literal != nullptr &&
+         literal->bits == ir::constant(1, node->dtype)->as<ir::attr::Literal>().bits;
+}
+
 void Step::abandon() {
   Storages storages;
   const Step step(Tape::end(), storages);

@@ -19,6 +19,9 @@ class Step {
   // These end the thread's tape. After this one, the tensors that were made have their values, but
   // none that existed before has been written.
   static void abandon();
+  // Whether this tensor of a capture was filled with ones, so that it need not be read to know
+  // that.
+  static bool is_all_ones(const at::Tensor& tensor);
   // Any storage that it used and that is not among the `inputs`, such as a weight's, is the same in
   // every step. `state` has more numbers that move along.
   Step(const Tensors& inputs, const Tensors& outputs, const ir::Numbers& state)

@@ -63,6 +63,7 @@ void bind_graphs(py::module_& module) {
                     return executor.runs_what_is_recorded && !executor.is_dry;
                   })
       .def_static("begin", unlocked(+[] { Tape::begin(Tape::Purpose::Step); }))
+      .def_static("is_all_ones", Step::is_all_ones)
       .def_static("abandon", unlocked(Step::abandon))
       .def_static("end", unlocked(end_step))
       .def("obstacle", &Step::obstacle)

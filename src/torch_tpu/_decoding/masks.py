@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from torch_tpu import _C
+
 # Masks, and whether they are all ones.
 Known = list[tuple[torch.Tensor, bool]]
 _known: contextvars.ContextVar[Known] = contextvars.ContextVar("known")
@@ -23,10 +25,17 @@ def knowing(masks: Known) -> Iterator[None]:
         _known.reset(token)
 
 
+def _is_same(a: object, b: torch.Tensor) -> bool:
+    """A model may take a view of the whole."""
+    return isinstance(a, torch.Tensor) and a.data_ptr() == b.data_ptr() and a.shape == b.shape
+
+
 def _is_full(mask: object) -> bool | None:
-    if torch.compiler.is_compiling():
+    known = None if torch.compiler.is_compiling() else _known.get(None)
+    if known is None or type(mask) is not torch.Tensor:
         return None
-    return next((answer for each, answer in _known.get([]) if each is mask), None)
+    answer = next((answer for each, answer in known if _is_same(each, mask)), None)
+    return True if answer is None and _C.Step.is_all_ones(mask) else answer
 
 
 def answer_for_known_masks(module: Any) -> None:
@@ -42,10 +51,11 @@ def answer_for_known_masks(module: Any) -> None:
 
     @functools.wraps(causal)
     def may_skip_causal(mask: Any, queries: Any, keys: Any, offset: Any, *rest: Any) -> Any:
-        if _is_full(mask) is False and isinstance(offset, int) and offset > 0:
-            # Otherwise it looks at a part of the mask.
-            return mask.shape[-1] > keys and causal(mask, queries, keys, offset, *rest)
-        return causal(mask, queries, keys, offset, *rest)
+        answer = _is_full(mask) if isinstance(offset, int) and offset > 0 else None
+        # Of a longer mask it looks only at a part.
+        if answer is False and mask.shape[-1] <= keys:
+            return False
+        return causal(None if answer else mask, queries, keys, offset, *rest)
 
     @functools.wraps(bidirectional)
     def may_skip_bidirectional(mask: Any, *rest: Any) -> Any:

@@ -143,12 +143,18 @@ class Replayer:
         self._parts = list(self._model.modules())
         if reason := obstacles.of_process() or obstacles.of_model(self._model, self._parts):
             raise _Obstacle(reason)
-        for name in ("attention_mask", "decoder_attention_mask"):
-            mask = kwargs.get(name)
-            if isinstance(mask, torch.Tensor) and mask.dim() == 2:
+        of_encoder = (
+            "attention_mask" if self.config.is_encoder_decoder else "encoder_attention_mask"
+        )
+        for name, mask in kwargs.items():
+            if (
+                name.endswith("attention_mask")
+                and isinstance(mask, torch.Tensor)
+                and mask.dim() == 2
+            ):
                 # A zero stays in a mask. Only an encoder's is sure to get none.
                 is_full = bool(mask.bool().all())
-                if not is_full or (name == "attention_mask" and self.config.is_encoder_decoder):
+                if not is_full or name == of_encoder:
                     self._full_masks[name] = is_full
 
     def _observe(self, kwargs: dict[str, Any]) -> Any:
