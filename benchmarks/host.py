@@ -15,7 +15,8 @@ os.environ["TPU_SKIP_MDS_QUERY"] = "1"
 import torch
 import transformers
 
-TOKENS, ROUNDS = 64, 9
+tpu = torch.get_device_module("tpu")
+TOKENS, ROUNDS = 64, 15
 
 
 def narrow_model() -> Any:
@@ -36,7 +37,7 @@ def seconds(action: Callable[[], object]) -> float:
     start = time.perf_counter()
     action()
     elapsed = time.perf_counter() - start
-    torch.tpu.synchronize()
+    tpu.synchronize()
     return elapsed
 
 
@@ -64,11 +65,11 @@ def stepping(model: Any, trains: bool) -> tuple[Callable[[], object], Callable[[
         return loss
 
     def launched() -> object:
-        return step(), torch.tpu.current_stream().query()
+        return step(), tpu.current_stream().query()
 
     launched()
-    graph = torch.tpu.TPUGraph()
-    with torch.tpu.graph(graph):
+    graph = tpu.TPUGraph()
+    with tpu.graph(graph):
         loss = step()
     return launched, lambda: (graph.replay(), loss)
 

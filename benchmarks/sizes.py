@@ -12,6 +12,7 @@ import os
 import random
 import time
 from collections.abc import Callable
+from typing import Any
 
 os.environ["TPU_SKIP_MDS_QUERY"] = "1"
 os.environ["TORCH_TPU_CACHE_DIR"] = "off"
@@ -22,6 +23,7 @@ import torch.nn.functional as F
 import transformers
 from torch import nn
 
+tpu = torch.get_device_module("tpu")
 Size = Callable[[int], int]
 Batch = dict[str, torch.Tensor]
 Workload = tuple[nn.Module, Callable[[Size], Batch], Callable[[nn.Module, Batch], torch.Tensor]]
@@ -47,15 +49,14 @@ def detr() -> Workload:
         pixels = torch.randn(1, 3, height, width)
         return {"pixels": pixels, "mask": mask, "boxes": boxes, "labels": labels}
 
-    def loss(model: nn.Module, batch: Batch) -> torch.Tensor:
+    def loss(model: nn.Module, batch: Batch) -> Any:
         targets = [{"class_labels": batch["labels"], "boxes": batch["boxes"]}]
         return model(batch["pixels"], batch["mask"], labels=targets).loss
 
     # The published weights name a backbone of timm's. This is the same ResNet-50, with random ones.
-    backbone = transformers.ResNetConfig(out_features=["stage4"])
-    model = transformers.DetrForObjectDetection(
-        transformers.DetrConfig(backbone_config=backbone, num_labels=91)
-    )
+    backbone = transformers.AutoConfig.for_model("resnet", out_features=["stage4"])
+    config = transformers.AutoConfig.for_model("detr", backbone_config=backbone, num_labels=91)
+    model = transformers.DetrForObjectDetection(config)
     for name, parameter in model.named_buffers():
         if name.endswith("layer.2.normalization.weight"):
             parameter.fill_(0.2)  # Or the frozen norms let the features grow with every block.
@@ -118,7 +119,7 @@ class VolumeUNet(nn.Module):
         self.up = nn.ModuleList(block(2 * thin, thin) for _, thin in pairs)
         self.head = nn.Conv3d(widths[0], 3, 1)
 
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
+    def forward(self, x: torch.Tensor) -> Any:
         skips: list[torch.Tensor] = []
         for block in self.down:
             x = block(F.max_pool3d(x, 2) if skips else x)
@@ -150,10 +151,10 @@ def measure(name: str, steps: int, dtype: torch.dtype) -> str:
         batch = {key: x.to(dtype) if x.is_floating_point() else x for key, x in batch.items()}
         expected = loss_of(reference, batch)
         expected.backward()
-        before = torch.tpu.metrics()
+        before = tpu.metrics()
         loss = loss_of(model, {key: x.to("tpu") for key, x in batch.items()})
         loss.backward()
-        after = torch.tpu.metrics()
+        after = tpu.metrics()
         compiles.append(after["compilations"] - before["compilations"])
         read = after["bytes_to_host"] - before["bytes_to_host"]
         ours, theirs = (

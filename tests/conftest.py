@@ -73,3 +73,11 @@ def fresh_dynamo(monkeypatch, tmp_path_factory):
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path_factory.mktemp("torch")))
     torch.compiler.reset()
     torch._dynamo.utils.counters.clear()
+
+
+@pytest.fixture(params=["joined", "launched"])
+def both_ways_of_compiled_graphs(request):
+    """Small graphs join the pending program. With "launched" they take the path of large ones."""
+    _C.join_small_graphs(request.param == "joined")
+    yield
+    _C.join_small_graphs(True)

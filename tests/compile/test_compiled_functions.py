@@ -9,6 +9,8 @@ from support import assert_settled, compare, counting, programs_built, run_pytho
 from torch.nn.attention import flex_attention as flex
 from torch.utils.checkpoint import checkpoint
 
+from torch_tpu._compile.schedule import Schedule
+
 pytestmark = pytest.mark.usefixtures("fresh_dynamo")
 whole = functools.partial(torch.compile, backend="tpu", fullgraph=True)
 
@@ -41,19 +43,21 @@ def on_device(*shapes):
 
 def test_a_warm_call_is_one_execution_and_dispatches_no_op():
     compiled, inputs = whole(block), on_device((4, 8), (8, 8))
-    compiled(*inputs)
+    compiled(*inputs).cpu()
     with counting() as grown, torch.profiler.profile() as profile:
         y = compiled(*inputs)
+        torch.tpu.synchronize()
     assert (grown["executions"], grown["programs"]) == (1, 0)
     assert not [event.name for event in profile.events() if event.name.startswith("aten::")]
     torch.testing.assert_close(y.cpu(), block(*to_host(inputs)))
 
 
 @pytest.mark.parametrize("mode", [None, "reduce-overhead", "max-autotune"])
-def test_the_default_backend_comes_here(mode):
-    with counting() as grown:
-        compare_compiled(block, leaf(4, 8), leaf(8, 8), compiler=torch.compile(mode=mode))
-    assert grown["executions"] >= 2
+def test_the_default_backend_comes_here(mode, monkeypatch):
+    calls, run = [], Schedule.run
+    monkeypatch.setattr(Schedule, "run", lambda *arguments: calls.append(1) or run(*arguments))
+    compare_compiled(block, leaf(4, 8), leaf(8, 8), compiler=torch.compile(mode=mode))
+    assert len(calls) == 2
 
 
 def test_cpu_tensors_still_go_to_inductor(monkeypatch):
@@ -67,6 +71,7 @@ def test_cpu_tensors_still_go_to_inductor(monkeypatch):
     assert len(graphs) == 1
 
 
+@pytest.mark.usefixtures("both_ways_of_compiled_graphs")
 def test_inputs_are_updated_through_their_views():
     def update(a, b, rows):
         a[1:].mul_(2)
@@ -76,6 +81,7 @@ def test_inputs_are_updated_through_their_views():
     compare_compiled(update, torch.randn(3, 4), torch.randn(3, 4), torch.tensor([2, 0]))
 
 
+@pytest.mark.usefixtures("both_ways_of_compiled_graphs")
 def test_inputs_and_outputs_may_alias():
     def update(a, b):
         a.add_(1)
@@ -97,6 +103,7 @@ def peak_growth(step):
     return torch.tpu.max_memory_allocated() - before
 
 
+@pytest.mark.usefixtures("both_ways_of_compiled_graphs")
 def test_an_updated_input_is_donated():
     (cache,) = on_device((1024, 256))
     write = whole(lambda cache, row, x: cache.index_copy_(0, row, x)[:2].sum())
@@ -123,6 +130,7 @@ def test_batch_norm_statistics_are_updated_inside_the_program():
 
 
 @pytest.mark.parametrize("foreach", [False, True])
+@pytest.mark.usefixtures("both_ways_of_compiled_graphs")
 def test_a_compiled_optimiser_step_copies_nothing(foreach):
     def program(device, layer, x):
         optimizer = torch.optim.AdamW(layer.parameters(), lr=0.1, foreach=foreach)
@@ -139,6 +147,7 @@ def test_a_compiled_optimiser_step_copies_nothing(foreach):
 
 
 @pytest.mark.parametrize("how", ["dynamic", "marked", "automatic"])
+@pytest.mark.usefixtures("both_ways_of_compiled_graphs")
 def test_sizes_that_change_share_a_bucket(how):
     def function(x, w):
         return (x @ w).softmax(0).sum(0) / x.size(0)
@@ -200,6 +209,7 @@ def test_sizes_that_depend_on_the_data():
         compare_compiled(lambda x: x[x > 0].exp() * (x < 0).sum().item(), leaf(9))
 
 
+@pytest.mark.usefixtures("both_ways_of_compiled_graphs")
 def test_dropout_draws_what_eager_mode_would_without_recompiling():
     def function(x):
         return F.dropout(x, 0.5) + torch.rand_like(x)
@@ -326,6 +336,7 @@ def test_checkpointed_dropout_has_the_gradient_of_its_mask():
     assert torch.autograd.grad(y.sum(), x)[0].tolist() == y.tolist()
 
 
+@pytest.mark.usefixtures("both_ways_of_compiled_graphs")
 def test_a_bad_index_raises_when_it_is_read():
     compiled, table = whole(lambda table, index: table[index] + 1), torch.ones(3).to("tpu")
     assert compiled(table, torch.tensor([2]).to("tpu")).item() == 2

@@ -226,6 +226,7 @@ def run_on_several_sizes(function, other):
             arguments = on_device(x, other)
             with counting() as grown:
                 y = compiled(*arguments)
+                torch.tpu.synchronize()
             assert grown["executions"] == 1
             torch.testing.assert_close(y.cpu(), function(x, other))
             programs.append(grown["programs"])

@@ -219,5 +219,5 @@ def test_padded_dims_are_checked():
     with pytest.raises(ValueError, match="'y', but the parameters are x, scale"):
         torch.tpu.pallas.jax_op("sizes::unknown", scaled_rows, padded_dims={"y": 0})
     op = torch.tpu.pallas.jax_op("sizes::beyond", scaled_rows, padded_dims={"x": [0, 2]})
-    with pytest.raises(IndexError, match="has 2 for `x`, which has 2 dimensions"):
+    with pytest.raises(IndexError, match="has 2 for `x`, whose rank is 2"):
         op(torch.ones(8, 128, device="tpu"), torch.ones(1, 128, device="tpu"))

@@ -252,6 +252,7 @@ def test_guarding_adds_no_programs_and_no_reads():
 
 
 @pytest.mark.usefixtures("fresh_dynamo")
+@pytest.mark.usefixtures("both_ways_of_compiled_graphs")
 def test_a_compiled_function_that_fails_gives_nothing_and_changes_nothing(table):
     @torch.compile
     def count(x, calls):

@@ -12,6 +12,10 @@ plugin = ctypes.CDLL(os.environ["TORCH_TPU_PLATFORM"])
 # A shell's background job inherits an ignored SIGINT.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
+# Compiled graphs then compile at their call, as large ones do.
+from torch_tpu import _C
+_C.join_small_graphs(False)
+
 def fail(step, times=1, after=0):
     plugin.strict_spare(after)
     plugin.strict_fail(step.encode(), times)

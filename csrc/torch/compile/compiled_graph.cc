@@ -150,7 +150,8 @@ struct CompiledGraph::Specialisation {
       written_inputs.push_back(std::ranges::find_if(stand_ins, is_over) - stand_ins.begin());
     }
     const auto is_check = [](const Value& kept) { return kept->op == ir::Op::Check; };
-    if (flags.empty() && donated.empty() && std::ranges::all_of(capture.kept, is_check)) {
+    if (small_graphs_join && flags.empty() && donated.empty() &&
+        std::ranges::all_of(capture.kept, is_check)) {
       std::vector<Value> values;
       for (const runtime::Function::Result& result : results) values.push_back(result.value);
       if (fragment.emplace(placeholders, values, capture).size() <= kLargestJoining) return;

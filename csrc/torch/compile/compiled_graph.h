@@ -14,6 +14,9 @@ using Operands = std::vector<c10::IValue>;
 // Calls ATen ops, and has no other effect. It is given stand-ins for the tensors.
 using Body = std::function<Operands(const Operands&)>;
 
+// Tests turn this off, to launch graphs that would join the pending program.
+inline std::atomic<bool> small_graphs_join{true};
+
 class CompiledGraph {
  public:
   // A `movable` input is neither written nor returned. If it is only a part of its storage, that

@@ -103,6 +103,7 @@ void bind_compile(py::module_& module) {
       .def("call", call);
   module.def("export_stablehlo", export_stablehlo);
   module.def("after", after);
+  module.def("join_small_graphs", [](bool join) { device::small_graphs_join = join; });
   module.def("count_fallback", [] { ++runtime::Runtime::get().diagnostics.metrics.cpu_fallbacks; });
   module.def("record_branch", record_branch);
   module.def("record_while_loop", record_while_loop);

@@ -1,6 +1,7 @@
 """What could notice that a step is replayed, and not run."""
 
 import contextlib
+import gc
 import itertools
 import sys
 from collections.abc import Iterator
@@ -67,9 +68,14 @@ def finding_other_code(found: list[str]) -> Iterator[None]:
     def note(frame: FrameType, event: str, argument: object) -> None:
         names.add(frame.f_globals.get("__name__"))
 
+    # A collection would run the callbacks and finalisers of anybody.
+    was_collecting = gc.isenabled()
+    gc.disable()
     sys.settrace(note)
     try:
         yield
     finally:
         sys.settrace(None)
+        if was_collecting:
+            gc.enable()
     found.extend(sorted(str(name) for name in names if not _is_library(name)))

@@ -89,7 +89,7 @@ def _comparison(compare: Callable[[Any, Any], bool]) -> Callable[[Moving, Any], 
 
 
 def _arithmetic(name: str, is_reflected: bool) -> Callable[[Moving, Any], Any]:
-    function = divmod if name == "divmod" else getattr(operator, f"__{name}__")
+    function: Any = divmod if name == "divmod" else getattr(operator, f"__{name}__")
 
     def method(self: Moving, other: Any) -> Any:
         if not isinstance(other, int | float):
@@ -175,9 +175,8 @@ class PositionWatch(TorchFunctionMode):
         elif name in _DIVIDING and args:
             if _slope(self._note(_divided_size(name, args, kwargs or {}))):
                 self.horizon.obstacle = f"it calls {name} along a size that follows the position"
-        elif isinstance(result, torch.Tensor) and result.is_cpu:
-            if any(map(_slope, _whole_numbers(args))):
-                self.horizon.obstacle = "it puts the position into a tensor on the host"
+        elif getattr(result, "is_cpu", False) and any(map(_slope, _whole_numbers(args))):
+            self.horizon.obstacle = "it puts the position into a tensor on the host"
         return result
 
 

@@ -158,7 +158,7 @@ class Replayer:
                     self._full_masks[name] = is_full
 
     def _observe(self, kwargs: dict[str, Any]) -> Any:
-        """Runs a step under capture. Raises an obstacle only if it has left everything as it was."""
+        """Runs a step under capture. If this raises an obstacle, nothing has changed."""
         cache = kwargs["cache"]
         before = CacheState(cache)
         inputs, numbers = values_at(before.tensors), values_at(before.numbers)

@@ -54,7 +54,7 @@ class KernelPadding:
         for dim in self._dims[key]:
             if not -x.dim() <= dim < x.dim():
                 raise IndexError(
-                    f"{self._name}: padded_dims has {dim} for `{key}`, which has {x.dim()} dimensions"
+                    f"{self._name}: padded_dims has {dim} for `{key}`, whose rank is {x.dim()}"
                 )
             seen.append(x.size(dim))
             sizes[dim] = _bucket(sizes[dim])
