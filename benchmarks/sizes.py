@@ -55,7 +55,7 @@ def detr() -> Workload:
 
     # The published weights name a backbone of timm's. This is the same ResNet-50, with random ones.
     backbone = transformers.AutoConfig.for_model("resnet", out_features=["stage4"])
-    config = transformers.AutoConfig.for_model("detr", backbone_config=backbone, num_labels=91)
+    config: Any = transformers.AutoConfig.for_model("detr", backbone_config=backbone, num_labels=91)
     model = transformers.DetrForObjectDetection(config)
     for name, parameter in model.named_buffers():
         if name.endswith("layer.2.normalization.weight"):

@@ -7,7 +7,6 @@
 
 namespace tpu::runtime {
 
-using ir::Node;
 using ir::Value;
 
 Invocation::Invocation(Runtime& runtime, const Request& request)

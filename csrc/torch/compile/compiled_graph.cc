@@ -153,6 +153,7 @@ struct CompiledGraph::Specialisation {
     if (small_graphs_join && flags.empty() && donated.empty() &&
         std::ranges::all_of(capture.kept, is_check)) {
       std::vector<Value> values;
+      values.reserve(results.size());
       for (const runtime::Function::Result& result : results) values.push_back(result.value);
       if (fragment.emplace(placeholders, values, capture).size() <= kLargestJoining) return;
       fragment.reset();
@@ -164,6 +165,7 @@ struct CompiledGraph::Specialisation {
   void join(const Operands& inputs, const std::vector<c10::Storage>& storages, size_t given) const {
     const Operation operation("torch.compile", device);
     std::vector<Value> arguments;
+    arguments.reserve(given);
     for (size_t i = 0; i < given; ++i) arguments.push_back(Operation::read(slot_of(storages[i])));
     auto [results, checks] = fragment->record(arguments, fragment->numbers());
     for (Value& check : checks) ir::CheckSink::current().add(std::move(check));

@@ -157,7 +157,10 @@ std::optional<Step::Tensors> Step::replay(const Tensors& inputs, int64_t distanc
   for (size_t i = 0; i < numbers.size(); ++i) numbers[i] += distance * slopes_[i];
   Storages storages(fixed_.size());
   for (size_t i = 0; i < fixed_.size(); ++i) {
-    if (fixed_[i] && !(storages[i] = c10::Storage(fixed_[i]->lock()))) return std::nullopt;
+    const auto& fixed = fixed_[i];
+    if (!fixed) continue;
+    storages[i] = c10::Storage(fixed->lock());
+    if (!storages[i]) return std::nullopt;
   }
   for (size_t i = 0; i < inputs.size(); ++i) {
     c10::Storage& storage = storages[tensors_[i].storage];

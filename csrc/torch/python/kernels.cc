@@ -40,6 +40,7 @@ Tensors call_foreign(const std::shared_ptr<ir::Foreign>& function, const Tensors
   for (const auto& [type, sizes] : outputs)
     types.push_back({device::to_dtype(type), device::to_dims(sizes)});
   std::vector<ir::Dims> own_shapes;
+  own_shapes.reserve(own_sizes.size());
   for (const auto& sizes : own_sizes) own_shapes.push_back(device::to_dims(sizes));
   return record("a JAX function", inputs, [&](const ir::Values& operands) {
     // Once nothing else holds its buffer, the program may reuse it.

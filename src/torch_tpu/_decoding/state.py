@@ -98,6 +98,11 @@ class Snapshot:
         )
 
     def restore(self) -> None:
+        """Another thread may be running the same model, so no dict is ever emptied."""
         for now, then in self._pairs:
-            now.clear()
-            now.update(then) if isinstance(now, dict) else now.extend(then)
+            if isinstance(now, list):
+                now[:] = then
+                continue
+            now.update(then)
+            for key in now.keys() - then.keys():
+                del now[key]
