@@ -8,7 +8,7 @@
 namespace tpu::runtime {
 namespace {
 
-constexpr size_t kUsualOps = 40, kHardOps = 65536;
+constexpr size_t kUsualOps = 256, kHardOps = 65536;
 // Pending ops keep what was uploaded for them alive.
 constexpr int64_t kSoftBytes = int64_t{256} << 20;
 constexpr int64_t kHardBytes = int64_t{1} << 30;
@@ -18,8 +18,13 @@ constexpr uint64_t kBase = 0x9e3779b97f4a7c15;
 constexpr size_t kLeastLastingTurn = 16;
 constexpr int64_t kMostTurns = 4;
 
-uint64_t hash_of_last(const std::vector<uint64_t>& prefixes, size_t count, uint64_t power) {
-  return prefixes.back() - prefixes[prefixes.size() - 1 - count] * power;
+// Brings the `prefixes` up to date first, so a stream that nobody asks about pays nothing.
+uint64_t hash_of_last(const std::vector<RecordedOp>& ops, std::vector<uint64_t>& prefixes,
+                      size_t count, uint64_t power) {
+  if (prefixes.empty()) prefixes.push_back(0);
+  for (const RecordedOp& op : std::span(ops).subspan(prefixes.size() - 1))
+    prefixes.push_back(prefixes.back() * kBase + 2 * uint64_t{op.id} + op.records_gradients + 1);
+  return prefixes.back() - prefixes[ops.size() - count] * power;
 }
 
 }  // namespace
@@ -28,7 +33,8 @@ void CutPolicy::search(Stream& stream) {
   const size_t count = stream.ops.size();
   if (count >= std::min(stream.next_search_for_batches, stream.next_search)) {
     stream.next_search_for_batches = count + count / 2;
-    stream.period = find_changing_batches(stream.ops);
+    if (stream.uploaded_bytes > 0 || !stream.ops.back().records_gradients)
+      stream.period = find_changing_batches(stream.ops);
     stream.has_changing_batches = stream.period.has_value();
   }
   if (!stream.period && count >= stream.next_search) {
@@ -37,12 +43,13 @@ void CutPolicy::search(Stream& stream) {
   }
 }
 
-void CutPolicy::learn_turn(const Stream& stream, size_t length) {
+void CutPolicy::learn_turn(Stream& stream, size_t length) {
   if (std::ranges::count(turns_, stream.recorder, &Turn::recorder) == kMostTurns)
     turns_.erase(std::ranges::find(turns_, stream.recorder, &Turn::recorder));
   uint64_t power = 1;
   for (size_t i = 0; i < length; ++i) power *= kBase;
-  turns_.push_back({stream.recorder, length, hash_of_last(stream.prefixes, length, power), power});
+  turns_.push_back(
+      {stream.recorder, length, hash_of_last(stream.ops, stream.prefixes, length, power), power});
 }
 
 bool CutPolicy::record_op(Recorder recorder, RecordedOp op) {
@@ -50,19 +57,15 @@ bool CutPolicy::record_op(Recorder recorder, RecordedOp op) {
   const auto found = std::ranges::find(streams_, recorder, &Stream::recorder);
   Stream& stream = found != streams_.end() ? *found : streams_.emplace_back(Stream{recorder});
   std::vector<RecordedOp>& ops = stream.ops;
-  if (ops.empty()) {
-    ops.reserve(kUsualOps);
-    stream.prefixes.reserve(kUsualOps);
-  }
+  if (ops.empty()) ops.reserve(kUsualOps);
   op.uploaded = std::exchange(stream.latest_bytes, 0);
   ops.push_back(op);
-  stream.prefixes.push_back(stream.prefixes.back() * kBase + 2 * uint64_t{op.id} +
-                            op.records_gradients + 1);
+
   if (timeline_.is_on() && stream.since == 0) stream.since = diagnostics::Timeline::now();
 
   stream.ends_with_turn = std::ranges::any_of(turns_, [&](const Turn& turn) {
     return turn.recorder == recorder && turn.length <= ops.size() &&
-           hash_of_last(stream.prefixes, turn.length, turn.power) == turn.hash;
+           hash_of_last(ops, stream.prefixes, turn.length, turn.power) == turn.hash;
   });
   if (stream.ends_with_turn) return true;
   if (!stream.period) search(stream);

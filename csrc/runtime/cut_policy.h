@@ -33,8 +33,8 @@ class CutPolicy {
   struct Stream {
     Recorder recorder;
     std::vector<RecordedOp> ops;
-    // For each count of its first ops, a polynomial hash of their ids.
-    std::vector<uint64_t> prefixes{0};
+    // For each count of its first ops, a polynomial hash of their ids. It may lag behind.
+    std::vector<uint64_t> prefixes;
     // In all, and since the last op.
     int64_t uploaded_bytes = 0, latest_bytes = 0;
     // When the timeline first saw an op, or 0.
@@ -51,7 +51,7 @@ class CutPolicy {
   };
 
   static void search(Stream& stream);
-  void learn_turn(const Stream& stream, size_t length);
+  void learn_turn(Stream& stream, size_t length);
 
   int device_;
   diagnostics::Timeline& timeline_;
