@@ -90,6 +90,18 @@ void require_memory(Device& device, int64_t bytes) {
   });
 }
 
+void require_room(Device& device, int64_t bytes) {
+  Runtime& runtime = Runtime::get();
+  if (!runtime.backend().has_memory_limit) return;
+  const auto limit = runtime.backend().client.memory_limit(runtime.pjrt_device(device.index));
+  const int64_t free = limit.value_or(INT64_MAX) - device.memory.snapshot().bytes.current;
+  if (bytes > free) {
+    throw Error(ErrorKind::OutOfMemory,
+                str("device \"tpu\" is out of memory: it needs ", bytes >> 20, " MB more, and has ",
+                    free >> 20, " MB free"));
+  }
+}
+
 pjrt::Buffer send(const Device& device, const void* source, ir::DType dtype, const Dims& shape) {
   Runtime& runtime = Runtime::get();
   const Timeline::Scope span(runtime.diagnostics.timeline, Track::Transfers, "to the device",
@@ -104,6 +116,8 @@ ir::Value make_upload(Device& device, const void* source, ir::DType dtype, const
   HostBytes elements;
   AllocationPtr allocation;
   if (device.uploads.should_wait(dtype, shape)) {
+    // Programs catch this error at the upload, where the plugin would have raised it.
+    if (bytes > Uploads::kSmallBytes) require_room(device, bytes);
     auto copy =
         std::make_shared_for_overwrite<std::byte[]>(bytes);  // NOLINT(modernize-avoid-c-arrays)
     std::copy_n(static_cast<const std::byte*>(source), bytes, copy.get());

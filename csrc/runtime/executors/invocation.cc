@@ -77,17 +77,9 @@ void Invocation::upload_scalars() {
 }
 
 void Invocation::require_memory() const {
-  const platform::Backend& backend = runtime_.backend();
   runtime::require_memory(device_, program_.peak_bytes);
   // The plugin refuses one block safely. But it cannot know that several belong together.
-  if (program_.schedule.steps.size() == 1 || !backend.has_memory_limit) return;
-  const auto limit = backend.client.memory_limit(runtime_.pjrt_device(device_.index));
-  const int64_t free = limit.value_or(INT64_MAX) - device_.memory.snapshot().bytes.current;
-  if (program_.peak_bytes > free) {
-    throw Error(ErrorKind::OutOfMemory,
-                str("device \"tpu\" is out of memory: a program needs ", program_.peak_bytes >> 20,
-                    " MB more, and the device has ", free >> 20, " MB free"));
-  }
+  if (program_.schedule.steps.size() > 1) require_room(device_, program_.peak_bytes);
 }
 
 void Invocation::launch_step(size_t index, const std::vector<bool>& donatable) {
