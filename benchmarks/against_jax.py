@@ -114,7 +114,7 @@ def main() -> None:
     if compile_text is compile_for_cpu:
         print("libtpu is not installed, so XLA's CPU compiler takes the programs for a TPU")
     # The compiler's counts leave out Pallas kernels.
-    _C.set_flash_mode(0)
+    _C.set_pallas_mode(0)
     print("| Ours / JAX | Programs | GFLOP | MB accessed | Peak MB | Largest 64-bit array |")
     for case in (llama, gpt, resnet):
         compare(case, compile_text)

@@ -27,7 +27,7 @@ def report_attention() -> None:
     inputs = [torch.randn(1, 4, 8192, 128).bfloat16().to("tpu").requires_grad_() for _ in range(3)]
     os.environ["TORCH_TPU_VERIFY"] = "v6e-1"
     for name, attend, flash in [("flash", linear, 1), ("tiles", linear, 0), ("dense", dense, 0)]:
-        _C.set_flash_mode(flash)
+        _C.set_pallas_mode(flash)
         _C.forget_programs()
         _C.take_verified_temporary_bytes()
         torch.autograd.grad(attend(*inputs).sum(), inputs)[0].cpu()

@@ -21,7 +21,8 @@ double written_bytes(const Node& node) {
 
 double read_bytes(const Node& node) {
   const bool reads_more = node.op == Op::Matmul || node.op == Op::RaggedMatmul ||
-                          node.op == Op::Convolve || node.op == Op::Reduce || node.op == Op::Pool ||
+                          node.op == Op::PackedMatmul || node.op == Op::Convolve ||
+                          node.op == Op::Reduce || node.op == Op::Pool ||
                           has_several_results(node.op);
   double bytes = 0;
   for (const Value& operand : node.operands)

@@ -230,6 +230,22 @@ struct Attention {
   TPU_FIELDS(behind, ahead, precision, has_bias, has_key_count, has_segments, is_gradient)
 };
 
+// See ir::PagedAttention.
+struct PagedAttention {
+  int64_t window;
+  Precision precision;
+  bool has_soft_cap, has_sinks;
+  TPU_FIELDS(window, precision, has_soft_cap, has_sinks)
+};
+
+// See ir::PackedMatmul.
+struct PackedMatmul {
+  int64_t bits, group, block_rows;
+  Precision precision;
+  bool high_first, has_offsets, has_code_book, is_ragged;
+  TPU_FIELDS(bits, group, block_rows, precision, high_first, has_offsets, has_code_book, is_ragged)
+};
+
 struct Check {
   Violation violation;
   // The user's own words for it; optional.
@@ -253,7 +269,8 @@ using Attributes =
                  attr::Transpose, attr::Broadcast, attr::Concat, attr::Reverse, attr::Reduce,
                  attr::Scan, attr::Sort, attr::Matmul, attr::Gather, attr::Scatter, attr::Convolve,
                  attr::Pool, attr::Fft, attr::Loop, attr::Branch, attr::Call, attr::Result,
-                 attr::Attention, attr::Check, attr::Kernel, Collective>;
+                 attr::Attention, attr::PagedAttention, attr::PackedMatmul, attr::Check,
+                 attr::Kernel, Collective>;
 
 void add_attributes(Hash& hash, const Attributes& attributes);
 // Such as "combiner=Add, axes=[0, 1]".

@@ -7,7 +7,7 @@
 namespace tpu::ir {
 
 // Name, spelling in MLIR, bytes, kind, name in PJRT, name in PyTorch.
-#define TPU_FOR_EACH_DTYPE(X)                                        \
+#define TPU_FOR_EACH_SCALAR_DTYPE(X)                                 \
   X(Bool, "i1", 1, Boolean, PRED, Bool)                              \
   X(S8, "i8", 1, Signed, S8, Char)                                   \
   X(S16, "i16", 2, Signed, S16, Short)                               \
@@ -26,7 +26,11 @@ namespace tpu::ir {
   X(F8E5M2, "f8E5M2", 1, Float, F8E5M2, Float8_e5m2)                 \
   X(F8E4M3FN, "f8E4M3FN", 1, Float, F8E4M3FN, Float8_e4m3fn)         \
   X(F8E5M2FNUZ, "f8E5M2FNUZ", 1, Float, F8E5M2FNUZ, Float8_e5m2fnuz) \
-  X(F8E4M3FNUZ, "f8E4M3FNUZ", 1, Float, F8E4M3FNUZ, Float8_e4m3fnuz)
+  X(F8E4M3FNUZ, "f8E4M3FNUZ", 1, Float, F8E4M3FNUZ, Float8_e4m3fnuz) \
+  X(F8E8M0, "ui8", 1, Stored, U8, Float8_e8m0fnu)
+// An element of the last is no single number.
+#define TPU_FOR_EACH_DTYPE(X) \
+  TPU_FOR_EACH_SCALAR_DTYPE(X) X(F4Pair, "ui8", 1, Stored, U8, Float4_e2m1fn_x2)
 
 enum class DType : uint8_t {
 #define TPU_NAME(name, ...) name,
@@ -42,7 +46,10 @@ inline constexpr Kinds kInexact = kFloat | kComplex;
 inline constexpr Kinds kBitwise = kBoolean | kInteger;
 inline constexpr Kinds kOrdered = kBitwise | kFloat;
 inline constexpr Kinds kNumber = kInteger | kInexact;
-inline constexpr Kinds kAnyKind = kBoolean | kNumber;
+inline constexpr Kinds kArithmetic = kBoolean | kNumber;
+// Formats of quantised models, which PyTorch moves and does not compute with. XLA sees bytes.
+inline constexpr Kinds kStored = 32;
+inline constexpr Kinds kAnyKind = kArithmetic | kStored;
 
 struct DTypeInfo {
   std::string_view mlir_name;

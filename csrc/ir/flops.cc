@@ -28,6 +28,7 @@ double own_flops(const Node& node) {
     case Op::Matmul:
       return sums(product(node.shape), in[0].size(node.as<attr::Matmul>().transposed_a ? -2 : -1));
     case Op::RaggedMatmul:
+    case Op::PackedMatmul:
       return sums(in[0].numel(), node.shape.back());
     case Op::Convolve: {
       double flops = sums(product(node.shape), in[1].numel() / in[1].size(0));

@@ -39,9 +39,9 @@ namespace tpu::ir {
   X(Real, "stablehlo.real", kComplex)                         \
   X(Imag, "stablehlo.imag", kComplex)                         \
   X(Convert, "stablehlo.convert", kAnyKind)                   \
-  X(Add, "stablehlo.add", kAnyKind)                           \
+  X(Add, "stablehlo.add", kArithmetic)                        \
   X(Sub, "stablehlo.subtract", kNumber)                       \
-  X(Mul, "stablehlo.multiply", kAnyKind)                      \
+  X(Mul, "stablehlo.multiply", kArithmetic)                   \
   X(Div, "stablehlo.divide", kNumber)                         \
   X(Rem, "stablehlo.remainder", kInteger | kFloat)            \
   X(Pow, "stablehlo.power", kNumber)                          \
@@ -62,45 +62,47 @@ namespace tpu::ir {
   X(Select, "stablehlo.select", kAnyKind)                     \
   X(Threefry, "", kUnsigned)
 
-// The operands of these are described by their builders, in ir/build/builder.h.
-#define TPU_FOR_EACH_OTHER_OP(X)                               \
-  X(Data, "", kAnyKind)                                        \
-  X(Parameter, "", kAnyKind)                                   \
-  X(Scalar, "", kAnyKind)                                      \
-  X(Constant, "stablehlo.constant", kAnyKind)                  \
-  X(Iota, "stablehlo.iota", kInteger)                          \
-  X(Bitcast, "stablehlo.bitcast_convert", kInteger | kFloat)   \
-  X(Reshape, "stablehlo.reshape", kAnyKind)                    \
-  X(Transpose, "stablehlo.transpose", kAnyKind)                \
-  X(Broadcast, "stablehlo.broadcast_in_dim", kAnyKind)         \
-  X(Slice, "stablehlo.slice", kAnyKind)                        \
-  X(Update, "", kAnyKind)                                      \
-  X(DynamicSlice, "stablehlo.dynamic_slice", kAnyKind)         \
-  X(DynamicUpdate, "stablehlo.dynamic_update_slice", kAnyKind) \
-  X(Concat, "stablehlo.concatenate", kAnyKind)                 \
-  X(Reverse, "stablehlo.reverse", kAnyKind)                    \
-  X(Reduce, "stablehlo.reduce", kAnyKind)                      \
-  X(Scan, "stablehlo.reduce_window", kAnyKind)                 \
-  X(Sort, "stablehlo.sort", kOrdered)                          \
-  X(Matmul, "stablehlo.dot_general", kNumber)                  \
-  X(Gather, "stablehlo.gather", kAnyKind)                      \
-  X(Scatter, "stablehlo.scatter", kAnyKind)                    \
-  X(Convolve, "stablehlo.convolution", kFloat)                 \
-  X(Pool, "stablehlo.reduce_window", kOrdered)                 \
-  X(ArgPool, "stablehlo.reduce_window", kOrdered)              \
-  X(Fft, "stablehlo.fft", kInexact)                            \
-  X(LogAddExp, "", kInexact)                                   \
-  X(Loop, "stablehlo.while", kAnyKind)                         \
-  X(Branch, "stablehlo.if", kAnyKind)                          \
-  X(Tuple, "", kAnyKind)                                       \
-  X(Call, "func.call", kAnyKind)                               \
-  X(Result, "", kAnyKind)                                      \
-  X(RaggedMatmul, "chlo.ragged_dot", kFloat)                   \
-  X(Collective, "", kAnyKind)                                  \
-  X(Attention, "", kFloat)                                     \
-  X(Check, "", kAnyKind)                                       \
-  X(After, "stablehlo.optimization_barrier", kAnyKind)         \
-  X(Barrier, "stablehlo.optimization_barrier", kAnyKind)       \
+// The operands of these are described by their builders, in ir/build/.
+#define TPU_FOR_EACH_OTHER_OP(X)                                       \
+  X(Data, "", kAnyKind)                                                \
+  X(Parameter, "", kAnyKind)                                           \
+  X(Scalar, "", kAnyKind)                                              \
+  X(Constant, "stablehlo.constant", kAnyKind)                          \
+  X(Iota, "stablehlo.iota", kInteger)                                  \
+  X(Bitcast, "stablehlo.bitcast_convert", kInteger | kFloat | kStored) \
+  X(Reshape, "stablehlo.reshape", kAnyKind)                            \
+  X(Transpose, "stablehlo.transpose", kAnyKind)                        \
+  X(Broadcast, "stablehlo.broadcast_in_dim", kAnyKind)                 \
+  X(Slice, "stablehlo.slice", kAnyKind)                                \
+  X(Update, "", kAnyKind)                                              \
+  X(DynamicSlice, "stablehlo.dynamic_slice", kAnyKind)                 \
+  X(DynamicUpdate, "stablehlo.dynamic_update_slice", kAnyKind)         \
+  X(Concat, "stablehlo.concatenate", kAnyKind)                         \
+  X(Reverse, "stablehlo.reverse", kAnyKind)                            \
+  X(Reduce, "stablehlo.reduce", kAnyKind)                              \
+  X(Scan, "stablehlo.reduce_window", kAnyKind)                         \
+  X(Sort, "stablehlo.sort", kOrdered)                                  \
+  X(Matmul, "stablehlo.dot_general", kNumber)                          \
+  X(Gather, "stablehlo.gather", kAnyKind)                              \
+  X(Scatter, "stablehlo.scatter", kAnyKind)                            \
+  X(Convolve, "stablehlo.convolution", kFloat)                         \
+  X(Pool, "stablehlo.reduce_window", kOrdered)                         \
+  X(ArgPool, "stablehlo.reduce_window", kOrdered)                      \
+  X(Fft, "stablehlo.fft", kInexact)                                    \
+  X(LogAddExp, "", kInexact)                                           \
+  X(Loop, "stablehlo.while", kAnyKind)                                 \
+  X(Branch, "stablehlo.if", kAnyKind)                                  \
+  X(Tuple, "", kAnyKind)                                               \
+  X(Call, "func.call", kAnyKind)                                       \
+  X(Result, "", kAnyKind)                                              \
+  X(RaggedMatmul, "chlo.ragged_dot", kFloat)                           \
+  X(Collective, "", kAnyKind)                                          \
+  X(Attention, "", kFloat)                                             \
+  X(PagedAttention, "", kFloat)                                        \
+  X(PackedMatmul, "", kFloat)                                          \
+  X(Check, "", kAnyKind)                                               \
+  X(After, "stablehlo.optimization_barrier", kAnyKind)                 \
+  X(Barrier, "stablehlo.optimization_barrier", kAnyKind)               \
   X(Kernel, "stablehlo.custom_call", kAnyKind)
 
 enum class Op : uint8_t {

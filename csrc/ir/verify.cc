@@ -3,6 +3,8 @@
 #include <unordered_set>
 
 #include "ir/build/builder.h"
+#include "ir/build/packed_matmul.h"
+#include "ir/build/paged_attention.h"
 #include "ir/print.h"
 #include "ir/results.h"
 
@@ -113,6 +115,16 @@ Value built_like(const Node& node) {
     case Op::Attention:
       require_operands(node, 4, INT64_MAX);
       return Attention::of(node, node.operands).build()[0]->operands[0];
+    case Op::PagedAttention: {
+      const auto& form = node.as<attr::PagedAttention>();
+      require_operands(node, 6 + form.has_soft_cap + form.has_sinks, 8);
+      return PagedAttention::of(node, node.operands).build();
+    }
+    case Op::PackedMatmul: {
+      const auto& form = node.as<attr::PackedMatmul>();
+      require_operands(node, 3 + form.has_offsets + form.has_code_book + form.is_ragged, 6);
+      return PackedMatmul::of(node, node.operands).build();
+    }
     case Op::Barrier:
       return in(0);
     default:

@@ -5,6 +5,7 @@
 
 #include "ir/build/builder.h"
 #include "ir/build/math.h"
+#include "ir/build/packed_matmul.h"
 #include "ir/results.h"
 
 namespace tpu::lower {
@@ -27,6 +28,73 @@ Value scan_by_halving(Op combiner, const Value& x, int64_t axis) {
       scan_by_halving(combiner, reshape(sums, remove_axes(shape, {axis + 1})), axis), axis + 1);
   const Value between = combine(combiner, extend(totals, axis, 1, -1, nothing), first);
   return narrow(reshape(concat({between, totals}, axis + 1), whole.shape()), axis, 0, size);
+}
+
+Values place_at(const Value& x, const Value& first) {
+  Values place(x.rank(), constant(0, DType::S32));
+  place[0] = first;
+  return place;
+}
+
+Value rows_at(const Value& x, const Value& first, int64_t count) {
+  Dims shape = x.shape();
+  shape[0] = count;
+  return dynamic_slice(x, place_at(x, first), shape);
+}
+
+Value member(const Value& x, const Value& index) { return squeeze(rows_at(x, index, 1), 0); }
+
+Value add_at(const Value& x, const Value& first, const Value& part) {
+  return dynamic_update(x, rows_at(x, first, part.size(0)) + part, place_at(x, first));
+}
+
+// `size` rows from `start` on, of which those from `first` to `stop` belong to `group`.
+struct Tile {
+  int64_t size;
+  Value start, first, stop, group;
+
+  Value mask(const Value& part) const {
+    const Value at = iota(part.shape(), 0, DType::S32) + start;
+    return where((at >= first) & (at < stop), part, 0);
+  }
+  Value of(const Value& x) const { return mask(rows_at(x, start, size)); }
+};
+
+// Each turn takes a tile of rows from one group, so empty groups cost nothing.
+Value each_tile(int64_t rows, const Value& sizes, const Value& initial,
+                const std::function<Value(const Tile&, const Value&)>& body) {
+  const auto typical = std::bit_ceil(static_cast<uint64_t>(rows / sizes.size(0)));
+  const int64_t size = std::min(std::clamp<int64_t>(static_cast<int64_t>(typical), 8, 256), rows);
+  const Value ends =
+      minimum(scan(Op::Add, maximum(sizes, 0), 0), integer_constant(rows, DType::S32));
+  const Value total = amax(ends);
+  const auto turn = [&](const Values& state) -> Values {
+    const Value& row = state[0];
+    const Value group = sum(convert(ends <= row, DType::S32));
+    const Value stop =
+        minimum(gather(ends, {0}, {group}), row + integer_constant(size, DType::S32));
+    const Value start = minimum(row, integer_constant(rows - size, DType::S32));
+    return {stop, body({size, start, row, stop, group}, state[1])};
+  };
+  return while_loop(
+      {constant(0, DType::S32), initial}, [&](const Values& state) { return state[0] < total; },
+      turn)[1];
+}
+
+// The two codes of a byte meet the even and the odd columns of `x`, so no weights are interleaved.
+// A scale for a whole row waits until after the product, whose operands are then exact.
+Value times_packed(const Value& x, const PackedWeights& w, Precision precision) {
+  const bool scales_later = w.scales.size(1) == 1 && !w.offsets && !w.code_book &&
+                            (w.block_rows == 1 || w.scales.size(0) == 1);
+  const Value columns = reshape(x, {x.size(0), w.codes.size(1), w.codes_per_byte()});
+  Value total;
+  for (int64_t place = 0; place < w.codes_per_byte(); ++place) {
+    const Value right = scales_later ? w.numbers(place, x.dtype()) : w.weights(place, x.dtype());
+    const Value part =
+        matmul(squeeze(narrow(columns, 2, place, 1), 2), swap_last_axes(right), precision);
+    total = total ? total + part : part;
+  }
+  return scales_later ? total * convert(flatten(w.scales), total.dtype()) : total;
 }
 
 }  // namespace
@@ -146,48 +214,34 @@ Value expand_long_matmul(const Node& node, const Values& operands) {
   return sum(unsqueeze(a, a.rank()) * unsqueeze(b, b.rank() - 2), {a.rank() - 1});
 }
 
-// Each turn takes a tile of rows from one group, so empty groups cost nothing.
 Value expand_ragged_matmul(const Node& node, const Values& operands) {
   const Value &a = operands[0], &b = operands[1];
-  const int64_t rows = a.size(0), groups = operands[2].size(0);
-  const auto typical = static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(rows / groups)));
-  const int64_t tile = std::min(std::clamp<int64_t>(typical, 8, 256), rows);
-  const auto precision = node.as<attr::Matmul>().precision;
-  const Value zero = constant(0, DType::S32);
-  const Value ends =
-      minimum(scan(Op::Add, maximum(operands[2], 0), 0), integer_constant(rows, DType::S32));
-  const Value total = amax(ends);
-
-  const auto turn = [&](const Values& state) -> Values {
-    const Value &row = state[0], &result = state[1];
-    const Value group = sum(convert(ends <= row, DType::S32));
-    const Value stop =
-        minimum(gather(ends, {0}, {group}), row + integer_constant(tile, DType::S32));
-    const Value start = minimum(row, integer_constant(rows - tile, DType::S32));
-    const auto rows_of = [&](const Value& x) {
-      const Value part = dynamic_slice(x, {start, zero}, {tile, x.size(1)});
-      const Value at = iota(part.shape(), 0, DType::S32) + start;
-      return where((at >= row) & (at < stop), part, 0);
-    };
-    const auto add_at = [&](const Value& part, const Values& place) {
-      return dynamic_update(result, dynamic_slice(result, place, part.shape()) + part, place);
-    };
+  const auto& product = node.as<attr::Matmul>();
+  const auto add_tile = [&](const Tile& tile, const Value& result) {
     if (b.rank() == 2) {
-      const Value part = matmul(swap_last_axes(rows_of(a)), rows_of(b), precision);
-      return {stop, add_at(unsqueeze(part, 0), {group, zero, zero})};
+      const Value part = matmul(swap_last_axes(tile.of(a)), tile.of(b), product.precision);
+      return add_at(result, tile.group, unsqueeze(part, 0));
     }
-    const Value matrix = reshape(dynamic_slice(b, {group, zero, zero}, {1, b.size(1), b.size(2)}),
-                                 {b.size(1), b.size(2)});
-    const Value part =
-        matmul(rows_of(a), node.as<attr::Matmul>().transposed_b ? swap_last_axes(matrix) : matrix,
-               precision);
-    const Value at = iota(part.shape(), 0, DType::S32) + start;
-    return {stop, add_at(where((at >= row) & (at < stop), part, 0), {start, zero})};
+    const Value matrix = member(b, tile.group);
+    const Value part = matmul(tile.of(a), product.transposed_b ? swap_last_axes(matrix) : matrix,
+                              product.precision);
+    return add_at(result, tile.start, tile.mask(part));
   };
-  const Values last = while_loop(
-      {zero, zeros(node.shape, wide(node.dtype))},
-      [&](const Values& state) { return state[0] < total; }, turn);
-  return convert(last[1], node.dtype);
+  return convert(each_tile(a.size(0), operands[2], zeros(node.shape, wide(node.dtype)), add_tile),
+                 node.dtype);
+}
+
+Value expand_packed_matmul(const Node& node, const Values& operands) {
+  const PackedMatmul in = PackedMatmul::of(node, operands);
+  if (!in.sizes) return times_packed(in.x, in.weights, in.precision);
+  const auto add_tile = [&](const Tile& tile, const Value& result) {
+    PackedWeights expert = in.weights;
+    for (Value* x : {&expert.codes, &expert.scales, &expert.offsets}) {
+      if (*x) *x = member(*x, tile.group);
+    }
+    return add_at(result, tile.start, tile.mask(times_packed(tile.of(in.x), expert, in.precision)));
+  };
+  return each_tile(in.x.size(0), in.sizes, zeros(node.shape, node.dtype), add_tile);
 }
 
 Value expand_reduction_across_ranks(const Node& node, const Values& operands) {

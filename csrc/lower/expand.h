@@ -18,6 +18,8 @@ ir::Value expand_log_scan(const ir::Node& node, const ir::Values& operands);
 // Only XLA:CPU multiplies matrices of 64-bit integers. Gives nothing for other dtypes.
 ir::Value expand_long_matmul(const ir::Node& node, const ir::Values& operands);
 ir::Value expand_ragged_matmul(const ir::Node& node, const ir::Values& operands);
+// The weights are an elementwise function of the codes, for XLA to fuse into the product.
+ir::Value expand_packed_matmul(const ir::Node& node, const ir::Values& operands);
 // A TPU reduces across chips with few combiners, and in at most 32 bits. The rest is exchanged and
 // then reduced on each chip. Gives nothing for other collectives.
 ir::Value expand_reduction_across_ranks(const ir::Node& node, const ir::Values& operands);

@@ -18,6 +18,8 @@ struct Capabilities {
   bool fuses_collectives = false;
   // Otherwise Pallas kernels are interpreted.
   bool runs_tpu_kernels = false;
+  // The device is the host's own cores and memory, which it shares with everything else there.
+  bool is_host = false;
 };
 
 class Platform {

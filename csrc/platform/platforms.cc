@@ -61,9 +61,9 @@ pjrt::Client Platforms::connect(const std::string& name,
 
 std::unique_ptr<const Platform> Platforms::platform_of(const pjrt::Client& client) {
   const std::string name = client.platform_name();
-  if (name == "tpu") return std::make_unique<Tpu>(flash_);
-  if (name != "cpu") return std::make_unique<Cuda>(flash_);
-  return std::make_unique<Cpu>(flash_,
+  if (name == "tpu") return std::make_unique<Tpu>(pallas_);
+  if (name != "cpu") return std::make_unique<Cuda>(pallas_);
+  return std::make_unique<Cpu>(pallas_,
                                Cpu::register_kernels(client.plugin(), installation_.cpu_kernels));
 }
 

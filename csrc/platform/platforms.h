@@ -14,7 +14,7 @@ struct Installation {
   // The path of the plugin for "tpu", "cpu" or "cuda", where there is one.
   std::map<std::string, std::string> plugins;
   CpuKernels cpu_kernels;
-  FlashKernels::Exporter flash_exporter;
+  PallasKernels::Exporter pallas_exporter;
 };
 
 // A platform that has been started.
@@ -33,8 +33,8 @@ class Platforms {
  public:
   explicit Platforms(diagnostics::Diagnostics& diagnostics)
       : diagnostics_(diagnostics),
-        flash_(installation_.flash_exporter, diagnostics.reports),
-        tpu_(flash_) {}
+        pallas_(installation_.pallas_exporter, diagnostics.reports),
+        tpu_(pallas_) {}
 
   // Before anything else is asked of it.
   void install(Installation installation) { installation_ = std::move(installation); }
@@ -44,7 +44,7 @@ class Platforms {
   static int devices_of_a_lone_process();
   Backend start(const std::optional<Placement>& rank);
 
-  FlashKernels& flash() { return flash_; }
+  PallasKernels& pallas() { return pallas_; }
   // For the text of programs, which needs no libtpu.
   const Platform& tpu() const { return tpu_; }
   // These two load libtpu. The verifier is null unless TORCH_TPU_VERIFY is set.
@@ -59,7 +59,7 @@ class Platforms {
 
   diagnostics::Diagnostics& diagnostics_;
   Installation installation_;
-  FlashKernels flash_;
+  PallasKernels pallas_;
   Tpu tpu_;
   Mutex mutex_;
   std::map<std::string, std::unique_ptr<TpuCompiler>> compilers_;

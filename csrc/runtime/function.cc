@@ -108,6 +108,17 @@ Function::Function(int device, std::vector<Value> placeholders,
   }
 }
 
+void Function::prepare() const {
+  if (trace_->size() == 0 || !trace_->collectives().empty() || Executor::current().is_dry) return;
+  Runtime& runtime = Runtime::get();
+  host::interruptibly([&] {
+    const auto unpadded = [] { return programs::ProgramSelector::Inputs(); };
+    runtime.selector().select({*trace_, donatable_, flags_, is_replay_, unpadded}).program->runs =
+        INT64_MIN;
+  });
+  runtime.diagnostics.reports.deliver();
+}
+
 DoubtPtr Function::call(const std::vector<Slot*>& arguments, const std::vector<Slot*>& results,
                         const DoubtPtr& doubt) const {
   Runtime& runtime = Runtime::get();

@@ -27,6 +27,10 @@ class Function {
 
   bool can_drop(size_t result) const { return can_drop_[result]; }
 
+  // Compiles the program for good: no better one replaces it later. Does nothing if the ranks have
+  // to agree on it.
+  void prepare() const;
+
   // Launches one program. The arguments must hold buffers of their placeholders' types. To errors
   // a call is one op: given the doubt of what it reads, this gives the doubt of what it writes.
   DoubtPtr call(const std::vector<Slot*>& arguments, const std::vector<Slot*>& results,

@@ -80,6 +80,10 @@ class Padder {
         return padded_ragged_matmul();
       case Op::Attention:
         return padded_attention();
+      case Op::PagedAttention:
+        return padded_paged_attention();
+      case Op::PackedMatmul:
+        return padded_packed_matmul();
       default:
         throw CannotPad(str(node_.origin, " cannot be padded"));
     }
@@ -393,6 +397,27 @@ class Padder {
       return axes_.compact(axes_.mask(in_[i], shape_of(i), constant(0, node_.dtype)), shape_of(i));
     };
     return axes_.spread(same_op({rows(0), rows(1), in_[2]}), shape_);
+  }
+
+  Value padded_packed_matmul() const {
+    for (int64_t i = 0; i < in_.size(); ++i) require_fixed(shape_of(i), i == 0 ? 1 : 0);
+    if (!node_.as<attr::PackedMatmul>().is_ragged) return same_op(in_);
+    Values operands = in_;
+    operands[0] = axes_.compact(in_[0], shape_of(0));
+    return axes_.spread(same_op(std::move(operands)), shape_);
+  }
+
+  // A request of padding ends at row 0, and so has no rows.
+  Value padded_paged_attention() const {
+    constexpr int64_t kEnds = 3;
+    Values operands;
+    for (int64_t i = 0; i < in_.size(); ++i) {
+      if (i < 2) require_fixed(shape_of(i), 1);
+      const Value x =
+          i == kEnds ? axes_.mask(in_[i], shape_of(i), constant(0, DType::S32)) : in_[i];
+      operands.push_back(axes_.compact(x, shape_of(i)));
+    }
+    return axes_.spread(same_op(std::move(operands)), shape_);
   }
 
   Value padded_gather() const {

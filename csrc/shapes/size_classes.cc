@@ -76,6 +76,11 @@ class Classes {
         return tie(in(0), out);
       case Op::Attention:
         return tie_attention(at);
+      case Op::PagedAttention:
+        tie({in(2)[0], in(2)[0]}, {in(3)[0], in(4)[0]});
+        return tie(in(0), out);
+      case Op::PackedMatmul:
+        return tie({in(0)[0], in(1)[in(1).size() - 2]}, out);
       case Op::Loop:
       case Op::Branch:
         return tie_regions(at);

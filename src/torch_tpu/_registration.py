@@ -32,14 +32,14 @@ def find_plugins() -> dict[str, str]:
     return {platform: path for platform, files in _PLUGINS.items() if (path := _find(*files))}
 
 
-def _flash_exporter() -> tuple[list[str], list[str]]:
-    """The command that exports the flash attention kernel, and the files that it depends on."""
+def _pallas_exporter() -> tuple[list[str], list[str]]:
+    """The command that exports our own kernels, and the files that it depends on."""
     jax = _find("jax/version.py")
     if jax is None or not sys.executable:
         return [], []
     folder = os.path.join(os.path.dirname(__file__), "_pallas")
-    script, helper = os.path.join(folder, "flash.py"), os.path.join(folder, "export.py")
-    return [sys.executable, script], [script, helper, jax]
+    files = [os.path.join(folder, f"{name}.py") for name in ("script", "export", "flash", "paged")]
+    return [sys.executable, files[0]], [*files, jax]
 
 
 def add_device() -> None:
@@ -65,7 +65,7 @@ def add_device() -> None:
     from torch_tpu import _distributed, _patches
     from torch_tpu._api import device
 
-    _C.register_backend(find_plugins(), *_flash_exporter())
+    _C.register_backend(find_plugins(), *_pallas_exporter())
     backend_registration.rename_privateuse1_backend("tpu")
     torch._register_device_module("tpu", device)
     backend_registration.generate_methods_for_privateuse1_backend(for_storage=True)

@@ -2,6 +2,8 @@
 #include <set>
 
 #include "ir/build/math.h"
+#include "ir/build/packed_matmul.h"
+#include "ir/build/paged_attention.h"
 #include "ir/verify.h"
 #include "platform/cpu/cpu.h"
 #include "platform/cuda/cuda.h"
@@ -15,11 +17,11 @@ using namespace tpu::ir;
 
 lower::Passes passes_of_all_platforms() {
   static diagnostics::Reports reports;
-  static const platform::FlashKernels::Exporter no_jax;
-  static platform::FlashKernels flash(no_jax, reports);
-  lower::Passes all = platform::Cpu(flash, true).passes();
-  std::ranges::copy(platform::Tpu(flash).passes(), std::back_inserter(all));
-  std::ranges::copy(platform::Cuda(flash).passes(), std::back_inserter(all));
+  static const platform::PallasKernels::Exporter no_jax;
+  static platform::PallasKernels pallas(no_jax, reports);
+  lower::Passes all = platform::Cpu(pallas, true).passes();
+  std::ranges::copy(platform::Tpu(pallas).passes(), std::back_inserter(all));
+  std::ranges::copy(platform::Cuda(pallas).passes(), std::back_inserter(all));
   return all;
 }
 
@@ -138,6 +140,31 @@ TEST(a_ragged_product_is_a_loop) {
   EXPECT(after.count(Op::RaggedMatmul) == 0 && after.count(Op::Loop) == 1);
 }
 
+TEST(paged_attention_gathers_a_tile_of_pages_at_a_time) {
+  const Value each = input({3}, DType::S32);
+  const PagedAttention attention{.query = input({100, 4, 8}),
+                                 .pages = input({1000, 2, 16, 16}),
+                                 .table = input({3, 64}, DType::S32),
+                                 .ends = each,
+                                 .lengths = each,
+                                 .scale = input({})};
+  const After after("tile-paged-attention", attention.build());
+  EXPECT(after.count(Op::Loop) == 2 && after.largest(Op::Exp) == int64_t{4} * 32 * 128);
+  EXPECT(After("call-kernels", attention.build()).result().op == Op::Kernel);
+}
+
+TEST(packed_weights_are_neither_interleaved_nor_gathered) {
+  const PackedMatmul product{.x = input({2, 64}),
+                             .weights = {.codes = input({8, 32}, DType::U8),
+                                         .scales = input({8, 2}),
+                                         .code_book = input({16}),
+                                         .bits = 4,
+                                         .group = 32}};
+  const After after("expand-packed-products", product.build());
+  EXPECT(after.count(Op::Matmul) == 2 && after.count(Op::Concat) + after.count(Op::Gather) == 0);
+  EXPECT(After("call-kernels", product.build()).result().op == Op::Kernel);
+}
+
 TEST(only_products_of_long_integers_are_sums) {
   const auto products = [](DType dtype) {
     return After("expand-long-products",
@@ -180,6 +207,14 @@ TEST(kernels_take_large_products_sorts_and_attention) {
 TEST(a_product_of_narrow_floats_is_widened) {
   const Value x = input({1, 3, 3}, DType::BF16);
   EXPECT(After("widen-products", matmul(x, x, Precision::Highest)).count(Op::Convert) == 2);
+}
+
+TEST(only_a_float32_is_made_odd_on_its_way_to_float8) {
+  const auto casts = [](DType from) {
+    return After("round-to-float8-once", convert(input({4}, from), DType::F8E5M2))
+        .count(Op::Bitcast);
+  };
+  EXPECT(casts(DType::F32) == 2 && casts(DType::BF16) == 0);
 }
 
 TEST(a_foreign_function_gets_its_own_sizes) {

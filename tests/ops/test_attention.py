@@ -14,12 +14,12 @@ from torch_tpu import _C
 
 @contextlib.contextmanager
 def flash(mode):
-    _C.set_flash_mode(["off", "on", "interpreted"].index(mode))
+    _C.set_pallas_mode(["off", "on", "interpreted"].index(mode))
     try:
         yield
         torch.tpu.synchronize()
     finally:
-        _C.set_flash_mode(1)
+        _C.set_pallas_mode(1)
 
 
 def operands(rows, columns, depth=32, dtype=torch.float32, batch=2):

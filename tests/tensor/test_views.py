@@ -294,3 +294,42 @@ def test_an_op_that_passed_is_still_refused_for_other_values_and_offsets():
         x[1:].add_(x[:-1])
     with pytest.raises(RuntimeError, match="negative integer powers"):
         x[1:].pow(-2)
+
+
+def pool_as(kind, pool):
+    """A view of [rows, 4, 64] that starts within `pool`, of bytes."""
+    if kind == "strided":
+        return pool.view(torch.float32).view(4, -1, 128)[:, 7:, 64:].transpose(0, 1)
+    return pool.view(kind).view(-1, 4, 64)[7:]
+
+
+@pytest.mark.parametrize("kind", [torch.float32, torch.bfloat16, torch.uint8, "strided"], ids=str)
+def test_writes_and_gathers_through_a_view_cost_what_they_touch(kind):
+    def step(pool, index, rows):
+        view = pool_as(kind, pool)
+        rows = rows.to(view.dtype)
+        view.index_copy_(0, index, rows)
+        view[index + 1, 2] = rows[:, 0]
+        view[index + 2, :, index % 64] = rows[:, :, 0]
+        view.index_fill_(0, index + 3, 5)
+        view.scatter_(0, index[:, None, None] + 4, rows[:, :1, :1])
+        return view.index_select(0, index), view[index + 1], view[index - 9000, :, 3]
+
+    given = torch.randint(60, (32 << 20,), dtype=torch.uint8), torch.arange(16) * 500
+    given += (torch.rand(16, 4, 64) * 99,)
+    moved = [x.to("tpu") + 0 for x in given]
+    torch.tpu.reset_peak_memory_stats()
+    before = torch.tpu.memory_allocated()
+    results = [x.cpu() for x in step(*moved)]
+    assert torch.tpu.max_memory_allocated() - before < 1 << 20
+    torch.testing.assert_close(results, list(step(*given)), rtol=0, atol=0)
+    assert torch.equal(moved[0].cpu(), given[0])
+
+
+def test_a_bad_index_into_a_large_view_writes_nothing():
+    pool = torch.zeros(1 << 12, 256, device="tpu") + 1
+    torch.tpu.synchronize()
+    pool[8:-8].index_fill_(0, torch.tensor([0, len(pool) - 16], device="tpu"), 2)
+    with pytest.raises(IndexError):
+        torch.tpu.synchronize()
+    assert pool.max() == 1

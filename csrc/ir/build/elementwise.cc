@@ -21,7 +21,8 @@ Value float_leaf(Op op, double value, DType dtype) {
 }
 
 Value integer_leaf(Op op, int64_t value, DType dtype) {
-  if (is(dtype, kInexact)) return float_leaf(op, static_cast<double>(value), dtype);
+  if (is(dtype, kStored) && value == 0) return bitcast(integer_leaf(op, 0, DType::U8), dtype);
+  if (is(dtype, kInexact | kStored)) return float_leaf(op, static_cast<double>(value), dtype);
   if (width(dtype) == 8) return literal(op, dtype, value);
   if (dtype == DType::Bool) value = value != 0 ? 1 : 0;
   const DType stored = dtype == DType::U32 ? dtype : DType::S32;
@@ -29,7 +30,8 @@ Value integer_leaf(Op op, int64_t value, DType dtype) {
 }
 
 Value leaf(Op op, double value, DType dtype) {
-  if (is(dtype, kInexact)) return float_leaf(op, value, dtype);
+  if (is(dtype, kInexact) || (is(dtype, kStored) && value != 0))
+    return float_leaf(op, value, dtype);
   if (dtype == DType::Bool) return integer_leaf(op, value != 0 ? 1 : 0, dtype);
   return integer_leaf(op, static_cast<int64_t>(value), dtype);
 }
@@ -51,6 +53,20 @@ Value elementwise(Op op, DType dtype, Values operands) {
 void require_same_dtype(Op op, const Value& a, const Value& b) {
   TPU_REQUIRE(a.dtype() == b.dtype(), info(op).name, " expected operands of one dtype, but got ",
               info(a.dtype()).name, " and ", info(b.dtype()).name);
+}
+
+// A float8_e8m0fnu is the exponent of a float32. Its least value is subnormal there, its last NaN.
+Value from_exponent(const Value& x) {
+  const Value exponent = convert(bitcast(x, DType::U8), DType::S32);
+  return bitcast(exponent << 23 | convert((exponent == 0) | (exponent == 255), DType::S32) << 22,
+                 DType::F32);
+}
+
+// Halves round up, but for that of the subnormal numbers.
+Value to_exponent(const Value& x) {
+  const Value size = bitcast(x, DType::S32) & INT32_MAX;
+  const Value exponent = (minimum(size, 255 << 23) + (1 << 22)) >> 23;
+  return bitcast(convert(where(size == 1 << 22, 0, exponent), DType::U8), DType::F8E8M0);
 }
 
 // What `op` means for booleans.
@@ -124,6 +140,9 @@ Value where(const Value& condition, const Value& a, const Value& b) {
 
 Value convert(const Value& x, DType dtype) {
   if (x.dtype() == dtype) return x;
+  if (x.dtype() == DType::F8E8M0) return convert(from_exponent(x), dtype);
+  if (dtype == DType::F8E8M0) return to_exponent(convert(x, DType::F32));
+  for (const DType each : {x.dtype(), dtype}) require_kind(each, kArithmetic);
   if (dtype == DType::Bool) return x != 0;
   if (is(dtype, kComplex)) {
     const DType part = real_dtype(dtype);

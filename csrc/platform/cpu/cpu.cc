@@ -5,12 +5,13 @@
 #include "host/machine.h"
 #include "host/memory.h"
 #include "host/settings.h"
-#include "ir/build/builder.h"
+#include "ir/build/math.h"
 #include "lower/expand.h"
 #include "platform/cpu/block_cache.h"
 #include "platform/cpu/convolution.h"
 #include "platform/cpu/fusion.h"
 #include "platform/cpu/kernel_calls.h"
+#include "platform/tpu/attention.h"
 
 namespace tpu::platform {
 namespace {
@@ -20,6 +21,18 @@ namespace {
 ir::Value widen_product(const ir::Node& node, const ir::Values& operands) {
   if (operands[0].dtype() == node.dtype) return {};
   return with_operands(node, {convert(operands[0], node.dtype), convert(operands[1], node.dtype)});
+}
+
+// XLA moves a float8 as a float16, and may then round to that first. After rounding to an odd number
+// of six bits, that step is exact.
+ir::Value round_to_float8_once(const ir::Node& node, const ir::Values& operands) {
+  using namespace ir;
+  constexpr int32_t kDropped = (1 << 17) - 1;
+  if (!is(node.dtype, kFloat) || width(node.dtype) != 1 || operands[0].dtype() != DType::F32)
+    return {};
+  const Value bits = bitcast(operands[0], DType::S32);
+  const Value odd = (bits | ((bits & kDropped) + kDropped)) & ~kDropped;
+  return with_operands(node, {bitcast(odd, DType::F32)});
 }
 
 }  // namespace
@@ -46,9 +59,12 @@ lower::Passes Cpu::passes() const {
   }
   // What no kernel took becomes loops. Barriers come last, since those loops need them too.
   own.insert(own.end(),
-             {flash_.long_attention_pass(/*for_tpu=*/false),
+             {long_attention_pass(pallas_, /*for_tpu=*/false),
+              paged_attention_pass(pallas_, /*for_tpu=*/false),
+              rewriting("expand-packed-products", ir::Op::PackedMatmul, expand_packed_matmul),
               rewriting("expand-ragged-products", ir::Op::RaggedMatmul, expand_ragged_matmul),
               rewriting("widen-products", ir::Op::Matmul, widen_product),
+              rewriting("round-to-float8-once", ir::Op::Convert, round_to_float8_once),
               {"limit-fusion", limit_fusion},
               rewriting("separate-updates", separate_update)});
   return between_common_passes(own);

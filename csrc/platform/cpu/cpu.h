@@ -4,7 +4,7 @@
 #include <map>
 
 #include "platform/platform.h"
-#include "platform/tpu/flash.h"
+#include "platform/tpu/pallas.h"
 
 namespace tpu::platform {
 
@@ -14,14 +14,16 @@ using CpuKernels = std::map<std::string_view, void*>;
 class Cpu final : public Platform {
  public:
   // `has_kernels` says whether those of platform/cpu/kernels are registered with the plugin.
-  Cpu(FlashKernels& flash, bool has_kernels) : flash_(flash), has_kernels_(has_kernels) {}
+  Cpu(PallasKernels& pallas, bool has_kernels) : pallas_(pallas), has_kernels_(has_kernels) {}
 
   // Prepares XLA's own CPU plugin, and gives the options for its client.
   static pjrt::Options prepare(const pjrt::Plugin& plugin);
   // False if they are not wanted, or the plugin takes none.
   static bool register_kernels(const pjrt::Plugin& plugin, const CpuKernels& kernels);
 
-  Capabilities capabilities() const override { return {.fuses_collectives = has_kernels_}; }
+  Capabilities capabilities() const override {
+    return {.fuses_collectives = has_kernels_, .is_host = true};
+  }
   lower::Passes passes() const override;
   pjrt::Options compiler_flags(const ir::Graph& graph) const override;
   Hash fingerprint() const override;
@@ -29,7 +31,7 @@ class Cpu final : public Platform {
   void release_cached_memory() const override;
 
  private:
-  FlashKernels& flash_;
+  PallasKernels& pallas_;
   bool has_kernels_;
   // The bytes that may be taken before the host is asked again, and those that programs in flight
   // may be yet to take.

@@ -2,6 +2,8 @@
 
 #include "ir/build/builder.h"
 #include "ir/build/math.h"
+#include "ir/build/packed_matmul.h"
+#include "ir/build/paged_attention.h"
 #include "ir/results.h"
 
 namespace tpu::platform {
@@ -63,6 +65,41 @@ Value attention_output(const Node& node, const Value& several, bool saves_statis
   return transpose(convert(result, node.dtype), by_position);
 }
 
+bool is_one_of(const Value& x, std::initializer_list<DType> dtypes) {
+  return std::ranges::count(dtypes, x.dtype()) > 0;
+}
+
+Value paged_attention(const Node& node, Values operands) {
+  using enum DType;
+  const PagedAttention in = PagedAttention::of(node, operands);
+  if (wide(node.dtype) != F32 || !is_one_of(in.pages, {F32, BF16, F16, F8E4M3FN, F8E5M2}))
+    return {};
+  operands[0] = widen(in.query);
+  const Dims settings{in.window, static_cast<int64_t>(in.pages.dtype()), in.soft_cap ? 1 : 0};
+  return convert(call_kernel(CpuKernel::AttendToPages, F32, node.shape, operands, settings),
+                 node.dtype);
+}
+
+Value packed_product(const Node& node, const Values& operands) {
+  using enum DType;
+  const auto& [x, w, sizes, precision] = PackedMatmul::of(node, operands);
+  const Value& offsets = w.offsets ? w.offsets : w.scales;
+  // The kernel takes the codes a word at a time.
+  const int64_t word = 32 / w.bits;
+  if (w.depth() % word != 0 || (w.group % word != 0 && w.group < w.depth()) ||
+      !is_one_of(w.codes, {U8, S8, F8E4M3FN, F8E5M2}) || !is_one_of(x, {F32, BF16, F16}) ||
+      !is_one_of(w.scales, {F32, BF16, F16, F8E8M0}) ||
+      !is_one_of(offsets, {F32, BF16, F16, F8E8M0})) {
+    return {};
+  }
+  Dims settings;
+  for (const Value& each : {x, w.codes, w.scales, offsets})
+    settings.push_back(static_cast<int64_t>(each.dtype()));
+  settings.append({w.bits, w.group, w.block_rows, w.high_first, w.offsets ? 1 : 0,
+                   w.code_book ? 1 : 0, sizes ? 1 : 0});
+  return call_kernel(CpuKernel::PackedMatmul, F32, node.shape, operands, settings);
+}
+
 // Unsigned numbers in the order of ir::sort.
 Value sort_keys(Value x) {
   if (is(x.dtype(), kFloat)) {
@@ -101,6 +138,28 @@ Value narrow_update(const Node& node, const Values& operands) {
   return call_kernel(CpuKernel::UpdateInPlace, node.dtype, node.shape, operands);
 }
 
+// The same holds for a scatter. The axes up to the last that is indexed become one.
+Value narrow_scatter(const Node& node, const Values& operands) {
+  const auto& [combiner, axes] = node.as<attr::Scatter>();
+  const Value &x = operands[0], &updates = operands[1];
+  if (wide(node.dtype) == node.dtype || combiner != Op::Select) return {};
+  const Dims outer = node.shape.slice(0, axes.back() + 1), strides = row_major_strides(outer);
+  const Dims shape = gathered_shape(outer, axes, operands[2].shape());
+  Dims indexed = all_axes(operands[2].rank());
+  for (int64_t& axis : indexed) axis += index_position(axes);
+  const Dims places = remove_axes(all_axes(shape.size()), indexed);
+  Value row = constant(0, DType::S64), inside = constant(1, DType::Bool);
+  for (int64_t axis = 0, given = 2, place = 0; axis < outer.size(); ++axis) {
+    const Value index = axes.contains(axis)
+                            ? broadcast(convert(operands[given++], DType::S64), shape, indexed)
+                            : iota(shape, places[place++], DType::S64);
+    inside = inside & (index >= 0) & (index < integer_constant(outer[axis], DType::S64));
+    row = row + index * integer_constant(strides[axis], DType::S64);
+  }
+  return call_kernel(CpuKernel::ScatterInPlace, node.dtype, node.shape,
+                     {x, updates, where(inside, row, -1)}, {width(node.dtype)});
+}
+
 // XLA runs independent kernels in any order, so each takes the result of the one before.
 Value carried_collective(const Node& node, const Value& x, const Value& previous) {
   const auto& collective = node.as<Collective>();
@@ -117,7 +176,8 @@ Value call_kernel(CpuKernel kernel, DType dtype, const Dims& shape, Values opera
   return make(Op::Kernel, dtype, shape, std::move(operands),
               attr::Kernel{.name = kCpuKernelNames.at(static_cast<size_t>(kernel)),
                            .settings = {settings.begin(), settings.end()},
-                           .in_place = kernel == CpuKernel::UpdateInPlace});
+                           .in_place = kernel == CpuKernel::UpdateInPlace ||
+                                       kernel == CpuKernel::ScatterInPlace});
 }
 
 Graph use_cpu_kernels(const Graph& graph) {
@@ -132,6 +192,9 @@ Graph use_cpu_kernels(const Graph& graph) {
     if (node.op == Op::Matmul) return matrix_product(node, operands);
     if (node.op == Op::Result && operands[0]->op == Op::Attention)
       return attention_output(node, operands[0], saves_statistics);
+    if (node.op == Op::PagedAttention) return paged_attention(node, operands);
+    if (node.op == Op::PackedMatmul) return packed_product(node, operands);
+    if (node.op == Op::Scatter) return narrow_scatter(node, operands);
     if (node.op == Op::Sort) return sorted(node, operands);
     if (node.op == Op::RaggedMatmul) return ragged_product(node, operands);
     // Between the devices of one process, XLA's own collectives work.

@@ -20,16 +20,28 @@ enum class CpuKernel : uint8_t {
   // [batch, length, heads, depth]. Settings: whether each of the first three is laid out like that
   // too, and whether it is causal.
   Attend,
+  // The operands of a PagedAttention, with a float32 query. Settings: the window, the dtype of the
+  // pages, and whether there is a soft cap.
+  AttendToPages,
+  // The operands of a PackedMatmul. Settings: the dtypes of its first four operands, and then bits,
+  // group, block rows, high first, has offsets, has code book and is ragged.
+  PackedMatmul,
   // Unsigned 64-bit keys of rank 2. The result holds the positions that sort each row.
   Sort,
   // The operands of a DynamicUpdate. The result shares the buffer of the first.
   UpdateInPlace,
+  // A value, rows to write into it, and their 64-bit positions, which are -1 or in range. The
+  // result
+  // shares the buffer of the first. Setting: the bytes of an element.
+  ScatterInPlace,
   // A value, and the previous collective's result. Settings: dtype, kind, combiner and group.
   Collective,
 };
 inline constexpr std::array kCpuKernelNames = {
-    "torch_tpu_matmul", "torch_tpu_ragged_matmul",   "torch_tpu_convolve",  "torch_tpu_attend",
-    "torch_tpu_sort",   "torch_tpu_update_in_place", "torch_tpu_collective"};
+    "torch_tpu_matmul",    "torch_tpu_ragged_matmul",   "torch_tpu_convolve",
+    "torch_tpu_attend",    "torch_tpu_attend_to_pages", "torch_tpu_packed_matmul",
+    "torch_tpu_sort",      "torch_tpu_update_in_place", "torch_tpu_scatter_in_place",
+    "torch_tpu_collective"};
 
 ir::Value call_kernel(CpuKernel kernel, ir::DType dtype, const ir::Dims& shape, ir::Values operands,
                       ir::Dims settings = {});

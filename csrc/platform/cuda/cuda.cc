@@ -1,6 +1,7 @@
 #include "platform/cuda/cuda.h"
 
 #include "lower/expand.h"
+#include "platform/tpu/attention.h"
 
 namespace tpu::platform {
 
@@ -12,7 +13,9 @@ pjrt::Options Cuda::client_options() {
 lower::Passes Cuda::passes() const {
   using namespace lower;
   return between_common_passes(
-      {flash_.long_attention_pass(/*for_tpu=*/false),
+      {long_attention_pass(pallas_, /*for_tpu=*/false),
+       paged_attention_pass(pallas_, /*for_tpu=*/false),
+       rewriting("expand-packed-products", ir::Op::PackedMatmul, expand_packed_matmul),
        rewriting("expand-ragged-products", ir::Op::RaggedMatmul, expand_ragged_matmul),
        rewriting("expand-long-products", ir::Op::Matmul, expand_long_matmul)});
 }

@@ -2,6 +2,7 @@
 
 #include "host/settings.h"
 #include "lower/expand.h"
+#include "platform/tpu/attention.h"
 #include "platform/tpu/libtpu_variables.h"
 #include "platform/tpu/long_rows.h"
 
@@ -24,7 +25,9 @@ void Tpu::claim_chips(const std::optional<Placement>& rank) {
 lower::Passes Tpu::passes() const {
   using namespace lower;
   return between_common_passes(
-      {flash_.long_attention_pass(/*for_tpu=*/true),
+      {long_attention_pass(pallas_, /*for_tpu=*/true),
+       paged_attention_pass(pallas_, /*for_tpu=*/true),
+       rewriting("expand-packed-products", ir::Op::PackedMatmul, expand_packed_matmul),
        rewriting("separate-long-rows", separate_long_rows),
        rewriting("expand-long-products", ir::Op::Matmul, expand_long_matmul)});
 }

@@ -157,7 +157,7 @@ std::shared_ptr<Graph::Captured> Graph::captured(const char* action) const {
   return captured_;
 }
 
-void Graph::require_captured(const char* action) const { captured(action); }
+void Graph::instantiate() const { captured("instantiate")->function->prepare(); }
 
 void Graph::replay() {
   TORCH_CHECK(runtime::Executor::current().runs_what_is_recorded,
@@ -177,7 +177,7 @@ void Graph::reset() {
 }
 
 c10::MempoolId_t Graph::pool() const {
-  require_captured("pool");
+  captured("pool");
   return pool_;
 }
 
@@ -197,7 +197,9 @@ class AcceleratorGraph final : public at::GraphImplInterface {
   void capture_end() override {
     translate_errors([&] { graph_.end(); });
   }
-  void instantiate() override { graph_.require_captured("instantiate"); }
+  void instantiate() override {
+    translate_errors([&] { graph_.instantiate(); });
+  }
   void replay() override {
     translate_errors([&] { graph_.replay(); });
   }

@@ -19,8 +19,8 @@ class Graph {
   // Memory is not pooled, so `pool` is only given back. Zeros ask for a new one.
   void begin(c10::MempoolId_t pool);
   void end();
-  // Throws unless a capture has ended.
-  void require_captured(const char* action) const;
+  // Compiles, which the first replay would do otherwise.
+  void instantiate() const;
   void replay();
   // Also gives up a capture that is under way on this thread.
   void reset();

@@ -1,5 +1,6 @@
 // Embeddings, and bags of them.
 #include <ATen/ops/embedding_backward.h>
+#include "ir/build/strided.h"
 #include "torch/ops/common.h"
 
 namespace tpu::ops {
@@ -8,7 +9,8 @@ namespace {
 Value look_up(V table, V indices) {
   TORCH_CHECK(table.rank() == 2, "'weight' must be 2-D");
   require_index_dtype(indices);
-  return gather(table, {0}, {checked_index(indices, table.size(0), Negative::Invalid)});
+  return gather_through_view(table, {0},
+                             {checked_index(indices, table.size(0), Negative::Invalid)});
 }
 
 Value embedding_backward(V grad, V indices, int64_t rows, int64_t padding_row, bool by_frequency) {

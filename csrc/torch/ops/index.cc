@@ -3,6 +3,7 @@
 #include <ATen/EmptyTensor.h>
 #include <ATen/ops/index_meta_dispatch.h>
 #include <ATen/ops/nonzero.h>
+#include "ir/build/strided.h"
 #include "torch/ops/common.h"
 
 namespace tpu::ops {
@@ -68,7 +69,7 @@ Tensor layout_of(const Tensor& x) {
 
 Value subscripted(Call& call, const Tensor& self, const IndexList& list) {
   const Subscript subscript(self, list);
-  Value y = gather(read(self), subscript.axes, subscript.indices);
+  Value y = gather_through_view(read(self), subscript.axes, subscript.indices);
   const auto is_plain = [](const Tensor& x) { return x.is_contiguous(); };
   if (y.numel() == 0 || (is_plain(self) && std::ranges::all_of(subscript.tensors, is_plain)))
     return y;

@@ -6,6 +6,7 @@
 #include <ATen/ops/scatter_add_meta.h>
 #include <ATen/ops/scatter_meta.h>
 #include <ATen/ops/scatter_reduce_meta.h>
+#include "ir/build/strided.h"
 #include "torch/ops/common.h"
 
 namespace tpu::ops {
@@ -158,8 +159,8 @@ Value segment_reduce_backward(V grad, V output, V data, std::string_view name, V
 
 const OpFamily kScatter([] {
   lower("index_select", [](V x, int64_t dim, V index) {
-    const Value selected =
-        gather(at_least_1d(x), {axis_of(x, dim)}, {slice_indices(x, axis_of(x, dim), index)});
+    const Value selected = gather_through_view(at_least_1d(x), {axis_of(x, dim)},
+                                               {slice_indices(x, axis_of(x, dim), index)});
     return x.rank() == 0 ? reshape(selected, {}) : selected;
   });
   structured<structured_index_copy>("index_copy", [](V x, int64_t dim, V index, V source) {
@@ -180,7 +181,7 @@ const OpFamily kScatter([] {
 
   structured<structured_gather>("gather", [](V self, int64_t dim, V index) {
     const Value x = at_least_1d(self);
-    return gather(x, all_axes(x.rank()), element_indices(x, dim, index));
+    return gather_through_view(x, all_axes(x.rank()), element_indices(x, dim, index));
   });
   structured<structured_scatter_src>("scatter.src", [](V x, int64_t dim, V index, V source) {
     return elements(dim, index)(Op::Select, x, source);

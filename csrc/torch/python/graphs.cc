@@ -46,7 +46,7 @@ void bind_graphs(py::module_& module) {
       .def(py::init())
       .def("begin", method(&Graph::begin))
       .def("end", method(&Graph::end))
-      .def("require_captured", method(&Graph::require_captured))
+      .def("instantiate", method(&Graph::instantiate))
       .def("replay", method(&Graph::replay))
       .def("reset", method(&Graph::reset))
       .def("pool", method(&Graph::pool))

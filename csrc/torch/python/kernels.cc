@@ -1,8 +1,11 @@
-// What the ops that are defined in Python record: Pallas kernels, and attention with a pattern.
+// What the ops that are defined in Python record: Pallas kernels, kinds of attention, and packed
+// products.
 #include <pybind11/stl.h>
 #include <torch/csrc/utils/pybind.h>
 
 #include "ir/build/builder.h"
+#include "ir/build/packed_matmul.h"
+#include "ir/build/paged_attention.h"
 #include "runtime/runtime.h"
 #include "torch/dispatch/call.h"
 #include "torch/dispatch/recording.h"
@@ -24,7 +27,8 @@ Tensors record(const char* name, const Tensors& inputs,
   const c10::DeviceIndex index = device::common_device({c10::IValue(inputs)}, name).index();
   const device::Operation operation(name, index);
   ir::Values operands;
-  for (const Tensor& input : inputs) operands.push_back(device::read(input));
+  for (const Tensor& input : inputs)
+    operands.push_back(input.defined() ? device::read(input) : ir::Value());
   Tensors outputs;
   for (const ir::Value& result : build(operands))
     outputs.push_back(device::to_tensor(result, index));
@@ -81,6 +85,69 @@ Tensors attend(const Tensors& inputs, bool has_segments, double scale,
   });
 }
 
+using Optional = std::optional<Tensor>;
+
+Tensor attend_to_pages(const Tensor& query, const Tensor& pages, const Tensor& table,
+                       const Tensor& ends, const Tensor& lengths, const Optional& sinks,
+                       double scale, std::optional<int64_t> window,
+                       std::optional<double> soft_cap) {
+  const Tensors inputs{query, pages, table, ends, lengths, sinks.value_or(Tensor())};
+  return record("paged_attention", inputs, [&](const ir::Values& in) -> ir::Values {
+    constexpr int64_t kUnlimited = ir::PagedAttention::kUnlimited;
+    const ir::DType dtype = wide(in[0].dtype());
+    return {ir::PagedAttention{.query = in[0],
+                               .pages = in[1],
+                               .table = in[2],
+                               .ends = in[3],
+                               .lengths = in[4],
+                               .scale = ir::scalar(scale, dtype),
+                               .soft_cap = soft_cap ? ir::scalar(*soft_cap, dtype) : ir::Value(),
+                               .sinks = in[5],
+                               .window = std::min(window.value_or(kUnlimited), kUnlimited),
+                               .precision = ops::matmul_precision()}
+                .build()};
+  })[0];
+}
+
+Tensor write_pages(const Tensor& pages, const Tensor& key, const Tensor& value,
+                   const Tensor& slots) {
+  return record("paged_attention", {pages, key, value, slots}, [](const ir::Values& in) {
+    return ir::Values{ir::write_pages(in[0], in[1], in[2], in[3])};
+  })[0];
+}
+
+// The tensors are the codes, scales, offsets and code book. The format is the bits, the group, the
+// rows of a block, and whether the first code is the high one.
+using Format = std::tuple<int64_t, int64_t, int64_t, bool>;
+
+ir::PackedWeights packed_weights(const ir::Values& in, const Format& format) {
+  const auto [bits, group, block_rows, high_first] = format;
+  return {in[0], in[1], in[2], in[3], bits, group, block_rows, high_first};
+}
+
+Tensors or_undefined(const std::vector<Optional>& tensors) {
+  Tensors all;
+  for (const Optional& x : tensors) all.push_back(x.value_or(Tensor()));
+  return all;
+}
+
+Tensor multiply_packed(const Tensor& x, const Optional& sizes, const std::vector<Optional>& weights,
+                       const Format& format) {
+  Tensors inputs = or_undefined(weights);
+  inputs.insert(inputs.end(), {x, sizes.value_or(Tensor())});
+  return record("a quantised product", inputs, [&](const ir::Values& in) {
+    const ir::PackedMatmul product{in[4], packed_weights(in, format), in[5],
+                                   ops::matmul_precision()};
+    return ir::Values{product.build()};
+  })[0];
+}
+
+Tensor unpack(const std::vector<Optional>& weights, const Format& format, c10::ScalarType type) {
+  return record("dequantising", or_undefined(weights), [&](const ir::Values& in) {
+    return ir::Values{packed_weights(in, format).unpack(device::to_dtype(type))};
+  })[0];
+}
+
 int64_t take_verified_temporary_bytes() {
   platform::TpuCompiler* verifier = runtime::Runtime::get().platforms.verifier();
   return verifier != nullptr ? verifier->take_most_temporary_bytes() : 0;
@@ -95,10 +162,17 @@ void bind_kernels(py::module_& module) {
   module.def("runs_tpu_kernels", unlocked(+[] {
                return runtime::Runtime::get().backend().platform->capabilities().runs_tpu_kernels;
              }));
+  module.def("is_host", unlocked(+[] {
+               return runtime::Runtime::get().backend().platform->capabilities().is_host;
+             }));
   module.def("attend", unlocked(attend));
-  module.def("set_flash_mode", [](int mode) {
-    runtime::Runtime::get().platforms.flash().set_mode(
-        static_cast<platform::FlashKernels::Mode>(mode));
+  module.def("attend_to_pages", unlocked(attend_to_pages));
+  module.def("write_pages", unlocked(write_pages));
+  module.def("multiply_packed", unlocked(multiply_packed));
+  module.def("unpack", unlocked(unpack));
+  module.def("set_pallas_mode", [](int mode) {
+    runtime::Runtime::get().platforms.pallas().set_mode(
+        static_cast<platform::PallasKernels::Mode>(mode));
   });
   module.def("take_verified_temporary_bytes", unlocked(take_verified_temporary_bytes));
 }

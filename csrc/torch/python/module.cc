@@ -31,15 +31,15 @@ void handle_signals() {
 }
 
 void register_backend(std::map<std::string, std::string> plugins,
-                      std::vector<std::string> flash_command,
-                      std::vector<std::string> flash_files) {
+                      std::vector<std::string> pallas_command,
+                      std::vector<std::string> pallas_files) {
   const auto carry = [](const ir::Collective& collective, ir::DType dtype,
                         std::span<const std::byte> operand, std::span<std::byte> result) {
     Runtime::get().groups.find(collective.group)->carry(collective, dtype, operand, result);
   };
   Runtime::get().platforms.install({std::move(plugins),
                                     cpu_kernels::handlers(carry),
-                                    {std::move(flash_command), std::move(flash_files)}});
+                                    {std::move(pallas_command), std::move(pallas_files)}});
   Runtime::get().diagnostics.reports.set_listener(tell_python);
   runtime::identify_recorders_with(device::identify_recorder);
   host::set_signal_handler(handle_signals);

@@ -46,8 +46,10 @@ ir::Value to_checked_value(const c10::Scalar& number, ir::DType dtype) {
   case ir::DType::name:                                \
     number.to##torch();                                \
     break;
-    TPU_FOR_EACH_DTYPE(TPU_CASE)
+    TPU_FOR_EACH_SCALAR_DTYPE(TPU_CASE)
 #undef TPU_CASE
+    default:
+      break;
   }
   return to_value(number, dtype);
 }

@@ -1,6 +1,7 @@
 #include "torch/tensor/view.h"
 
 #include "ir/build/math.h"
+#include "ir/build/strided.h"
 #include "runtime/transfer.h"
 #include "torch/tensor/allocator.h"
 #include "torch/tensor/convert.h"
@@ -73,6 +74,13 @@ void require_in_bounds(const at::Tensor& tensor) {
   const int64_t end = tensor.storage_offset() + extent(tensor);
   TORCH_CHECK(end * tensor.element_size() <= storage_bytes(tensor), "a tensor of sizes ",
               tensor.sizes(), " reaches beyond its storage of ", storage_bytes(tensor), " bytes");
+}
+
+Value scattered_in_storage(const at::Tensor& tensor, const Value& value) {
+  if (value->op != Op::Scatter) return {};
+  const Value old = slot_of(tensor.storage()).get();
+  return old ? scatter_through_view(old, to_dims(tensor.strides()), tensor.storage_offset(), value)
+             : Value();
 }
 
 c10::Scalar only_element(const at::Tensor& tensor) {
@@ -150,6 +158,8 @@ void write(const at::Tensor& tensor, const Value& value) {
   Value fitted = convert(value, to_dtype(tensor.scalar_type()));
   if (!has_shape_of(tensor, fitted)) fitted = broadcast_to(fitted, to_dims(tensor.sizes()));
   fitted = apply_flags(tensor, std::move(fitted));
+  if (Value scattered = scattered_in_storage(tensor, fitted))
+    return Operation::write(tensor, std::move(scattered), /*is_whole=*/false);
   if (covers_storage(tensor)) {
     if (!tensor.is_contiguous()) fitted = ViewDecoder::in_memory_order(fitted, geometry_of(tensor));
     return Operation::write(tensor, std::move(fitted), /*is_whole=*/true);

@@ -42,8 +42,8 @@ class TPUGraph:
         self._graph.end()
 
     def instantiate(self) -> None:
-        """The first replay compiles, so this only checks that there is a graph."""
-        self._graph.require_captured("instantiate")
+        """Compiles now, so that no replay does. A graph with collectives waits for its first."""
+        self._graph.instantiate()
 
     def replay(self) -> None:
         self._graph.replay()

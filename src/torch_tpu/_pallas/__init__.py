@@ -1,1 +1,1 @@
-"""What runs JAX. Only export.py and flash.py import it at once."""
+"""What runs JAX. Only export.py, script.py and our kernels import it at once."""

@@ -1,17 +1,8 @@
-"""Flash attention in Pallas (Dao, "FlashAttention-2", 2023), with the meaning of ir::Attention.
-
-The runtime runs this file as a script, with a symbol and what csrc/target/flash.cc requests, and
-takes the kernel's StableHLO from its output.
-"""
+"""Flash attention in Pallas (Dao, "FlashAttention-2", 2023), with the meaning of ir::Attention."""
 
 import dataclasses
-import functools
-import os
-import sys
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
-
-os.environ["JAX_PLATFORMS"] = "cpu"
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -19,16 +10,10 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-if TYPE_CHECKING:
-    from torch_tpu._pallas import export
-else:
-    import export  # Importing the package would import torch.
-
 Arrays = dict[str, Any]
 # The batch, the query head, and the numbers of a block of rows and of a block of columns.
 Place = tuple[Any, Any, Any, Any]
 
-_DTYPES = {"bf16": jnp.bfloat16, "f16": jnp.float16, "f32": jnp.float32, "i32": jnp.int32}
 _ALONG_ROWS = ("query", "output", "output_grad", "query_grad", "log_sum_exp", "expected")
 
 
@@ -230,7 +215,7 @@ def _in_whole_blocks(given: Arrays, block: int) -> Arrays:
     return x
 
 
-def attention(given: Arrays, behind: int, ahead: int, exact: bool) -> list[Any]:
+def attention(given: Arrays, behind: int, ahead: int, exact: int) -> list[Any]:
     batch, heads, rows, depth = given["query"].shape
     _, key_heads, columns, value_depth = given["value"].shape
     dtype = given["query"].dtype
@@ -270,27 +255,3 @@ def attention(given: Arrays, behind: int, ahead: int, exact: bool) -> list[Any]:
         {"key_sum": depth, "value_sum": value_depth},
     )
     return [query_grad[:, :, :rows], key_grad[:, :, :columns], value_grad[:, :, :columns]]
-
-
-def main(symbol: str, *request: str) -> None:
-    fields = dict(item.split("=") for item in request)
-    behind, ahead, exact, interpreted = (
-        int(fields.pop(name)) for name in ("behind", "ahead", "exact", "interpreted")
-    )
-    arguments = []
-    for described in fields.values():
-        dtype, sizes = described.split(":")
-        arguments.append(
-            jax.ShapeDtypeStruct([int(n) for n in sizes.split(",") if n], _DTYPES[dtype])
-        )
-    attend = functools.partial(attention, behind=behind, ahead=ahead, exact=bool(exact))
-    text = export.export(
-        lambda *arrays: attend(dict(zip(fields, arrays, strict=True))),
-        arguments,
-        interpreted=bool(interpreted),
-    )
-    sys.stdout.write(export.named(text, symbol))
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])

@@ -258,6 +258,15 @@ PATCHES = (
         for package in ("lightning.pytorch", "pytorch_lightning")
     ),
     Patch(
+        module="lm_eval.models.huggingface",
+        versions=("0.4.13", "0.4.13"),
+        reason='lm-eval takes a device that it does not list for the CPU.',
+        function="libraries.lm_eval:adapt",
+        test="serving/test_evaluation.py::test_lm_eval_runs_on_the_device",
+        needs=("HFLM.__init__", "eval_logger"),
+        calls={"HFLM._get_config": 2},
+    ),
+    Patch(
         module="safetensors",
         versions=("0.8.0", "0.8.0"),
         reason='safetensors refuses to load onto "tpu", which PEFT asks for by itself.',
@@ -275,6 +284,21 @@ PATCHES = (
         "::test_checking_for_the_end_late_changes_nothing_that_a_caller_sees",
         needs=("DeferredStopCheck.is_supported", "GenerationMixin._sample"),
         calls={"DeferredStopCheck.finish": 1},
+        is_new=True,
+    ),
+    Patch(
+        module="transformers.generation.continuous_batching.continuous_api",
+        versions=_TRANSFORMERS,
+        reason="Continuous batching builds its masks on the device, and compiles at most steps.",
+        function="libraries.transformers_batching:adapt",
+        test="serving/test_batching.py::test_waves_of_requests_match_the_cpu_and_settle",
+        needs=("PagedAttentionCache", "ContinuousBatchingIOs"),
+        calls={
+            "hook_cached_tensor_meta": 2,
+            "ContinuousBatchingManager._run_probe_and_infer_num_sectors": 2,
+            "ContinuousBatchProcessor._generation_step": 2,
+            "ContinuousBatchProcessor.warmup": 2,
+        },
         is_new=True,
     ),
     Patch(

@@ -22,6 +22,9 @@ struct Buffer : XLA_FFI_Buffer {
   T* as() const {
     return static_cast<T*>(data);
   }
+  std::span<const int32_t> integers() const {
+    return {as<int32_t>(), static_cast<size_t>(size(0))};
+  }
   // The first of the matrices that its last two axes hold.
   Matrix matrix(bool transposed) const {
     return {data, size(-1), dtype == XLA_FFI_DataType_BF16, transposed};
@@ -39,6 +42,7 @@ struct Call {
     const auto& attributes = *static_cast<const XLA_FFI_Array*>(frame.attrs.attrs[0]);
     return static_cast<const int64_t*>(attributes.data)[1 + i];
   }
+  ir::DType dtype(int64_t i) const { return static_cast<ir::DType>(setting(i)); }
   bool flag(int64_t i) const { return setting(i) != 0; }
 };
 
@@ -62,7 +66,7 @@ void ragged_matmul(const Call& in) {
                         .rows = result.size(-2),
                         .depth = in[0].size(by_rows ? 1 : 0),
                         .columns = result.size(-1)};
-  const std::span sizes(in[2].as<const int32_t>(), in[2].size(0));
+  const std::span sizes = in[2].integers();
   by_rows ? multiply_groups_of_rows(product, sizes) : multiply_groups_of_depth(product, sizes);
 }
 
@@ -126,6 +130,52 @@ void attend(const Call& in) {
   vector_kernels().attend(attention);
 }
 
+void attend_to_pages(const Call& in) {
+  constexpr int64_t kScale = 5;
+  const Buffer query = in[0], pages = in[1], table = in[2];
+  const int64_t sinks = kScale + 1 + in.setting(2);
+  vector_kernels().attend_to_pages({.query = query.as<float>(),
+                                    .pages = {pages.data, in.dtype(1)},
+                                    .table = table.as<int32_t>(),
+                                    .ends = in[3].integers(),
+                                    .lengths = in[4].integers(),
+                                    .sinks = in.count() > sinks ? in[sinks].as<float>() : nullptr,
+                                    .result = in.result().as<float>(),
+                                    .rows = query.size(0),
+                                    .heads = query.size(1),
+                                    .key_heads = pages.size(3) / query.size(2),
+                                    .depth = query.size(2),
+                                    .page_count = pages.size(0),
+                                    .page_size = pages.size(2),
+                                    .table_width = table.size(1),
+                                    .window = in.setting(0),
+                                    .scale = *in[kScale].as<float>(),
+                                    .soft_cap = in.flag(2) ? *in[kScale + 1].as<float>() : 0});
+}
+
+void packed_matmul(const Call& in) {
+  enum : uint8_t { kBits = 4, kGroup, kBlockRows, kHighFirst, kOffsets, kCodeBook, kRagged };
+  const auto elements = [&](int64_t i) { return Elements{in[i].data, in.dtype(i)}; };
+  const Buffer result = in.result();
+  const PackedProduct product{
+      .x = elements(0),
+      .codes = elements(1),
+      .scales = elements(2),
+      .offsets = in.flag(kOffsets) ? elements(3) : Elements(),
+      .code_book = in.flag(kCodeBook) ? in[3 + in.setting(kOffsets)].as<float>() : nullptr,
+      .result = result.as<float>(),
+      .rows = result.size(0),
+      .depth = in[0].size(1),
+      .columns = result.size(1),
+      .bits = in.setting(kBits),
+      .group = in.setting(kGroup),
+      .block_rows = in.setting(kBlockRows),
+      .high_first = in.flag(kHighFirst)};
+  in.flag(kRagged) ? multiply_packed_groups(product, in[2].size(1) * in[2].size(2),
+                                            in[in.count() - 1].integers())
+                   : vector_kernels().multiply_packed(product);
+}
+
 void sort(const Call& in) {
   sort_positions(in[0].as<uint64_t>(), in[0].size(0), in[0].size(1), in.result().as<int32_t>());
 }
@@ -147,11 +197,20 @@ void update_in_place(const Call& in) {
   });
 }
 
+void scatter_in_place(const Call& in) {
+  const std::span rows(in[2].as<const int64_t>(), ir::product(in[2].shape()));
+  const int64_t bytes = ir::product(in[1].shape()) / std::ssize(rows) * in.setting(0);
+  for (const std::byte* source = in[1].as<std::byte>(); const int64_t row : rows) {
+    if (row >= 0) std::memcpy(in.result().as<std::byte>() + row * bytes, source, bytes);
+    source += bytes;
+  }
+}
+
 // XLA gives a handler no state of its own.
 Carrier carry = nullptr;
 
 void carry_collective(const Call& in) {
-  const auto dtype = static_cast<ir::DType>(in.setting(0));
+  const auto dtype = in.dtype(0);
   const auto bytes = [&](const Buffer& buffer) {
     return std::span(buffer.as<std::byte>(), ir::product(buffer.shape()) * width(dtype));
   };
@@ -204,7 +263,10 @@ std::map<std::string_view, void*> handlers(Carrier carrier) {
           entry<ragged_matmul>(RaggedMatmul),
           entry<convolve>(Convolve),
           entry<attend>(Attend),
+          entry<attend_to_pages>(AttendToPages),
+          entry<packed_matmul>(PackedMatmul),
           entry<sort>(Sort),
+          entry<scatter_in_place>(ScatterInPlace),
           entry<update_in_place>(UpdateInPlace),
           entry<carry_collective>(Collective)};
 }

@@ -4,6 +4,9 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <span>
+
+#include "ir/dtype.h"
 
 namespace tpu::cpu_kernels {
 
@@ -69,11 +72,47 @@ struct Attention {
   bool causal;
 };
 
+// Numbers of any dtype that vector/formats.h reads.
+struct Elements {
+  const void* data = nullptr;
+  ir::DType dtype = ir::DType::F32;
+
+  Elements advanced(int64_t count) const {
+    return {data == nullptr ? data : static_cast<const std::byte*>(data) + count * width(dtype),
+            dtype};
+  }
+};
+
+// With the meaning of ir::PagedAttention.
+struct PagedAttention {
+  const float* query;
+  Elements pages;
+  const int32_t* table;
+  std::span<const int32_t> ends, lengths;
+  const float* sinks;  // Optional.
+  float* result;
+  int64_t rows, heads, key_heads, depth, page_count, page_size, table_width, window;
+  float scale;
+  float soft_cap;  // Or zero.
+};
+
+// With the meaning of ir::PackedMatmul, for one matrix. Its rows and groups are whole words.
+struct PackedProduct {
+  Elements x, codes, scales;
+  Elements offsets;        // Optional.
+  const float* code_book;  // Optional.
+  float* result;
+  int64_t rows, depth, columns, bits, group, block_rows;
+  bool high_first;
+};
+
 // vector/ is compiled once for each instruction set, into a table of this type.
 struct VectorKernels {
   void (*multiply)(const Product&);
   void (*convolve)(const Convolution&);
   void (*attend)(const Attention&);
+  void (*attend_to_pages)(const PagedAttention&);
+  void (*multiply_packed)(const PackedProduct&);
 };
 
 // The table for this CPU. PyTorch's ATEN_CPU_CAPABILITY can choose a lesser one.

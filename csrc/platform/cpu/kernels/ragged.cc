@@ -50,4 +50,19 @@ void multiply_groups_of_depth(const Product& p, std::span<const int32_t> sizes) 
   });
 }
 
+void multiply_packed_groups(PackedProduct p, int64_t scales, std::span<const int32_t> sizes) {
+  int64_t left = p.rows;
+  for (const int32_t size : sizes) {
+    p.rows = std::clamp<int64_t>(size, 0, left);
+    if (p.rows > 0) vector_kernels().multiply_packed(p);
+    left -= p.rows;
+    p.x = p.x.advanced(p.rows * p.depth);
+    p.result += p.rows * p.columns;
+    p.codes = p.codes.advanced(p.columns * p.depth * p.bits / 8);
+    p.scales = p.scales.advanced(scales);
+    p.offsets = p.offsets.advanced(scales);
+  }
+  std::fill_n(p.result, left * p.columns, 0);
+}
+
 }  // namespace tpu::cpu_kernels

@@ -5,8 +5,9 @@ import math
 import torch
 
 from torch_tpu._api.attention import attend
+from torch_tpu._api.paged_attention import paged_attention
 
-__all__ = ["ragged_dot", "ragged_dot_weight_grad", "splash_sdpa"]
+__all__ = ["paged_attention", "ragged_dot", "ragged_dot_weight_grad", "splash_sdpa"]
 
 # Google's backend tunes its kernel with these.
 _TUNING = frozenset(

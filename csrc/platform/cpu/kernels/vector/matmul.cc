@@ -76,6 +76,6 @@ void multiply(const Product& product) {
   });
 }
 
-extern const VectorKernels kTable{multiply, convolve, attend};
+extern const VectorKernels kTable{multiply, convolve, attend, attend_to_pages, multiply_packed};
 
 }  // namespace tpu::cpu_kernels::TPU_ISA

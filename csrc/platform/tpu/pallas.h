@@ -1,36 +1,42 @@
-// Attention as a Pallas kernel, which src/torch_tpu/_pallas/flash.py exports.
+// Our own Pallas kernels, which src/torch_tpu/_pallas/script.py exports.
 #pragma once
 
 #include <string>
 #include <unordered_map>
 
 #include "diagnostics/reports.h"
-#include "ir/build/builder.h"
-#include "lower/pipeline.h"
+#include "ir/node.h"
 
 namespace tpu::platform {
 
-class FlashKernels {
+class PallasKernels {
  public:
-  // Interpreted is for tests: the kernel then serves every platform.
+  // Interpreted is for tests: the kernels then serve every platform.
   enum class Mode : uint8_t { Off, On, Interpreted };
 
-  // Runs flash.py, and is empty without JAX; and the files that decide what it gives.
+  // Runs the script, and is empty without JAX; and the files that decide what it gives.
   struct Exporter {
     std::vector<std::string> command, files;
   };
 
-  FlashKernels(const Exporter& exporter, diagnostics::Reports& reports)
+  struct Request {
+    // The module that has the kernel.
+    std::string_view name;
+    std::vector<std::pair<std::string_view, int64_t>> settings;
+    // Those that are null are left out.
+    std::vector<std::pair<std::string_view, ir::Value>> arguments;
+    std::vector<ir::Type> results;
+  };
+
+  PallasKernels(const Exporter& exporter, diagnostics::Reports& reports)
       : exporter_(exporter), reports_(reports) {}
 
   void set_mode(Mode mode) { mode_ = mode; }
   Hash fingerprint() const;
-  // Attention over long sequences calls the kernel where that applies, and is tiled where not.
-  lower::Pass long_attention_pass(bool for_tpu);
+  // Gives nothing where the platform runs no kernels, or JAX cannot export this one.
+  ir::Values call(const Request& request, bool for_tpu);
 
  private:
-  // As lower::tiled_attention. Gives nothing where the kernel does not apply.
-  ir::Values attend(const ir::Attention& in, bool for_tpu);
   std::shared_ptr<const ir::Foreign> find_or_export(const std::vector<std::string>& arguments);
   std::shared_ptr<const ir::Foreign> run_exporter(const Hash& key,
                                                   const std::vector<std::string>& arguments);

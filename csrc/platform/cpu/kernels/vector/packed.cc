@@ -1,0 +1,321 @@
+// Products with quantised weights, which are unpacked in registers or a few rows at a time.
+//
+// A *step* is one vector of words. Shifting it gives vectors with the first code of each word, then
+// the second, and so on. Rather than put those back in order, the kernel shuffles the rows of `x`
+// to match. All the codes of a lane share a scale, so a step needs one vector of scales.
+#include <vector>
+
+#include "platform/cpu/kernels/parallel.h"
+#include "platform/cpu/kernels/scratch.h"
+#include "platform/cpu/kernels/vector/formats.h"
+#include "platform/cpu/kernels/vector/tile.h"
+
+namespace tpu::cpu_kernels::TPU_ISA {
+namespace {
+
+// Lane i is lane `index[i]` of `x`, counted modulo kLanes.
+Floats pick(Floats x, Ints index) {
+#ifdef __AVX512F__
+  return _mm512_maskz_permutexvar_ps(-1, reinterpret_cast<__m512i>(index), x);
+#elif defined(__AVX2__)
+  return _mm256_permutevar8x32_ps(x, reinterpret_cast<__m256i>(index));
+#else
+  Floats picked{};
+  unroll<kLanes>([&](int i) { picked[i] = x[index[i] & (kLanes - 1)]; });
+  return picked;
+#endif
+}
+
+// Each of these gives the numbers of the codes at one place of the words.
+
+// Codes of 4 bits count from -8.
+template <int kBits>
+struct Integers {
+  static constexpr int kCodes = 32 / kBits;
+  Floats operator()(Ints words, int place) const {
+    if constexpr (kBits == 4) words ^= static_cast<int32_t>(0x88888888);
+    return __builtin_convertvector(shift_left(words, 32 - kBits * (place + 1)) >> (32 - kBits),
+                                   Floats);
+  }
+};
+
+template <class Format>
+struct Float8s {
+  static constexpr int kCodes = 4;
+  Floats operator()(Ints words, int place) const {
+    return Format::decode(shift_left(words, 24 - 8 * place));
+  }
+};
+
+struct CodeBook {
+  static constexpr int kCodes = 8;
+  std::array<Floats, 16 / kLanes> parts;
+
+  Floats operator()(Ints words, int place) const {
+    const Ints code = words >> 4 * place;
+    Floats numbers = pick(parts[0], code);
+    for (int part = 1; part < 16 / kLanes; ++part) {
+      const Ints is_in_part = kLanes == 8 ? shift_left(code, 28) < 0 : (code & 12) == 4 * part;
+      numbers = is_in_part ? pick(parts[part], code) : numbers;
+    }
+    return numbers;
+  }
+};
+
+// Two bfloat16 in each lane. Halves round away from zero.
+Floats pair_of(Floats first, Floats second) {
+  const auto rounded = [](Floats x) { return reinterpret_cast<Words>(x) + 0x8000; };
+  return reinterpret_cast<Floats>(rounded(first) >> 16 | (rounded(second) & 0xffff0000));
+}
+
+template <class Decode>
+class Multiplier {
+ public:
+  Multiplier(const PackedProduct& p, Decode decode)
+      : p_(p),
+        decode_(decode),
+        words_(p.depth / kCodes),
+        steps_(divide_up(words_, kLanes)),
+        groups_(divide_up(p.depth, p.group)),
+        pairs_(p.rows > kFewRows && p.x.dtype == ir::DType::BF16 && can_multiply_pairs()),
+        step_size_(kCodes * kLanes / (pairs_ ? 2 : 1)),
+        x_(p.rows * steps_ * step_size_),
+        group_sums_(p.rows * (groups_ + kLanes)) {
+    const int64_t words_per_group = divide_up(p.group, kCodes);
+    places_.resize(steps_);
+    for (int64_t word = 0, group = 0, left = words_per_group; word < words_; ++word, --left) {
+      if (left == 0) std::tie(group, left) = std::pair(group + 1, words_per_group);
+      Place& place = places_[word / kLanes];
+      if (word % kLanes == 0) place.first = group;
+      place.lanes[word % kLanes] = static_cast<int32_t>(group - place.first);
+    }
+    parallel_for(p.rows, [&](int64_t row) { shuffle_row(row); }, p.rows > kFewRows);
+  }
+
+  void run() const {
+    if (p_.rows > kFewRows) {
+      const int64_t depth = steps_ * step_size_;
+      return Block::for_each(1, p_.rows, depth, p_.columns, [&](const Block& block) {
+        multiply_block(block, {x_.data(), depth}, depth, Ends(*this, block), pairs_);
+      });
+    }
+    constexpr int64_t kLeastSharedWork = 1 << 15, kTaskWords = 1 << 17;
+    const int64_t share = divide_up(p_.columns, thread_count());
+    const int64_t width = round_up(divide_up(share, 1 + share * words_ / kTaskWords), kLanes);
+    const auto task = [&](int64_t i) {
+      dot_columns(i * width, std::min((i + 1) * width, p_.columns));
+    };
+    parallel_for(divide_up(p_.columns, width), task, p_.depth * p_.columns >= kLeastSharedWork);
+  }
+
+ private:
+  static constexpr int kCodes = Decode::kCodes;
+  static constexpr int64_t kFewRows = 16, kPrefetchWords = 512;
+
+  // The groups of a step's lanes.
+  struct Place {
+    Ints lanes{};
+    int64_t first = 0;
+
+    Floats of(const float* factors) const { return pick(load(factors + first), lanes); }
+  };
+
+  // The scales and offsets of up to kLanes outputs, from one group to another.
+  class Factors {
+   public:
+    Factors(const PackedProduct& p, int64_t groups, int64_t first, int64_t count)
+        : p_(p), groups_(groups), first_(first), count_(count), room_(2 * kLanes * (count + 1)) {
+      std::fill_n(room_.data(), 2 * kLanes * (count + 1), 0);
+    }
+
+    void fetch(int64_t column, int64_t columns) {
+      const bool is_one_run = count_ == groups_ && p_.block_rows == 1;
+      for (int64_t c = 0; c < (is_one_run ? 1 : columns); ++c) {
+        const int64_t start = (column + c) / p_.block_rows * groups_ + first_;
+        const int64_t count = is_one_run ? columns * count_ : count_;
+        copy(p_.scales.advanced(start), count, scales(c) + first_);
+        if (p_.offsets.data != nullptr)
+          copy(p_.offsets.advanced(start), count, offsets(c) + first_);
+      }
+    }
+    // Indexed by the number of a group.
+    float* scales(int64_t c) const { return room_.data() + c * count_ - first_; }
+    float* offsets(int64_t c) const { return scales(c) + kLanes * (count_ + 1); }
+
+   private:
+    const PackedProduct& p_;
+    int64_t groups_, first_, count_;
+    Scratch room_;
+  };
+
+  class Ends final : public BlockEnds {
+   public:
+    Ends(const Multiplier& owner, const Block& block) : owner_(owner), block_(block) {}
+
+    void fill(const Panels& panels, int64_t first_k) const override {
+      owner_.fill(panels, block_.first_column, first_k);
+    }
+    void prepare(int64_t /*row*/, int64_t /*rows*/, int64_t /*column*/) const override {}
+    void finish(int64_t row, const float* sums) const override {
+      const PackedProduct& p = owner_.p_;
+      copy(sums, block_.columns,
+           p.result + (block_.first_row + row) * p.columns + block_.first_column);
+    }
+
+   private:
+    const Multiplier& owner_;
+    const Block& block_;
+  };
+
+  const float* codes_of(int64_t column) const {
+    return static_cast<const float*>(p_.codes.data) + column * words_;
+  }
+  Ints words_at(const float* codes, int64_t step) const {
+    const int64_t left = words_ - step * kLanes;
+    return reinterpret_cast<Ints>(left >= kLanes ? load(codes + step * kLanes)
+                                                 : load(codes + step * kLanes, first_lanes(left)));
+  }
+
+  void store_step(const std::array<Floats, kCodes>& vectors, float* destination) const {
+    if (!pairs_) return unroll<kCodes>([&](int i) { store(destination + i * kLanes, vectors[i]); });
+    unroll<kCodes / 2>([&](int i) {
+      store(destination + i * kLanes, pair_of(vectors[2 * i], vectors[2 * i + 1]));
+    });
+  }
+
+  [[gnu::flatten]] void shuffle_row(int64_t row) const {
+    const int64_t padded = steps_ * kCodes * kLanes;
+    const Scratch plain(padded);
+    copy(p_.x.advanced(row * p_.depth), p_.depth, plain.data());
+    std::fill(plain.data() + p_.depth, plain.data() + padded, 0);
+    for (int64_t step = 0; step < steps_; ++step) {
+      std::array<Floats, kCodes> vectors;
+      unroll<kCodes>(
+          [&](int i) { vectors[i] = load(plain.data() + (step * kCodes + i) * kLanes); });
+      unroll<std::countr_zero(unsigned{kCodes})>([&](int /*level*/) {
+        const std::array<Floats, kCodes> before = vectors;
+        unroll<kCodes / 2>([&](int i) {
+          vectors[i] = evens(before[2 * i], before[2 * i + 1]);
+          vectors[kCodes / 2 + i] = odds(before[2 * i], before[2 * i + 1]);
+        });
+      });
+      if (p_.high_first)
+        unroll<kCodes / 2>([&](int i) { std::swap(vectors[2 * i], vectors[2 * i + 1]); });
+      store_step(vectors, x_.data() + (row * steps_ + step) * step_size_);
+    }
+    for (int64_t group = 0; p_.offsets.data != nullptr && group < groups_; ++group) {
+      const int64_t end = std::min((group + 1) * p_.group, p_.depth);
+      Floats sum{};
+      for (int64_t k = group * p_.group; k < end; k += kLanes)
+        sum += load(plain.data() + k, first_lanes(end - k));
+      group_sums_.data()[row * groups_ + group] = add_lanes(std::array{sum})[0];
+    }
+  }
+
+  template <int kRows>
+  [[gnu::flatten]] void dot_tile(const Factors& factors, int64_t row, int64_t column,
+                                 int64_t columns) const {
+    const Decode decode = decode_;
+    const int64_t stride = steps_ * kCodes * kLanes;
+    std::array<std::array<Floats, kLanes>, kRows> totals{};
+    for (int64_t c = 0; c < columns; ++c) {
+      const float *codes = codes_of(column + c), *scales = factors.scales(c);
+      const float* x = x_.data() + row * stride;
+      std::array<Floats, kRows> sums{};
+      for (int64_t step = 0; step < steps_; ++step, x += kCodes * kLanes) {
+        __builtin_prefetch(codes + step * kLanes + kPrefetchWords);
+        const Ints words = words_at(codes, step);
+        std::array<Floats, kRows> parts;
+        unroll<kCodes>([&](int place) {
+          const Floats numbers = decode(words, place);
+          unroll<kRows>([&](int r) {
+            const Floats product = numbers * load(x + r * stride + place * kLanes);
+            parts[r] = place == 0 ? product : parts[r] + product;
+          });
+        });
+        const Floats scale = places_[step].of(scales);
+        unroll<kRows>([&](int r) { sums[r] += parts[r] * scale; });
+      }
+      for (int64_t group = 0; p_.offsets.data != nullptr && group < groups_; group += kLanes) {
+        const Lanes lanes = first_lanes(groups_ - group);
+        const Floats offsets = load(factors.offsets(c) + group, lanes);
+        unroll<kRows>([&](int r) {
+          sums[r] += offsets * load(group_sums_.data() + (row + r) * groups_ + group, lanes);
+        });
+      }
+      unroll<kRows>([&](int r) { totals[r][c] = sums[r]; });
+    }
+    for (int r = 0; r < kRows; ++r)
+      store(p_.result + (row + r) * p_.columns + column, add_lanes(totals[r]),
+            first_lanes(columns));
+  }
+
+  void dot_columns(int64_t first, int64_t last) const {
+    Factors factors(p_, groups_, 0, groups_);
+    for (int64_t column = first; column < last; column += kLanes) {
+      const int64_t columns = std::min(kLanes, last - column);
+      factors.fetch(column, columns);
+      int64_t row = 0;
+      for (; row + 4 <= p_.rows; row += 4) dot_tile<4>(factors, row, column, columns);
+      for (; row < p_.rows; ++row) dot_tile<1>(factors, row, column, columns);
+    }
+  }
+
+  [[gnu::flatten]] void fill(const Panels& panels, int64_t first_column, int64_t first_k) const {
+    const Decode decode = decode_;
+    const int64_t first = first_k / step_size_,
+                  last = divide_up(first_k + panels.depth, step_size_);
+    const int64_t stride = (last - first) * step_size_ + kLanes, group = places_[first].first;
+    const Scratch unpacked(kLanes * stride);
+    Factors factors(p_, groups_, group,
+                    std::min(places_[last - 1].first + kLanes, groups_) - group);
+    for (int64_t column = 0; column < panels.columns; column += kLanes) {
+      const int64_t columns = std::min(kLanes, panels.columns - column);
+      factors.fetch(first_column + column, columns);
+      for (int64_t c = 0; c < columns; ++c) {
+        const float* codes = codes_of(first_column + column + c);
+        for (int64_t step = first; step < last; ++step) {
+          __builtin_prefetch(codes + kLanes * words_ + step * kLanes);
+          const Ints words = words_at(codes, step);
+          const Floats scale = places_[step].of(factors.scales(c));
+          const Floats offset = places_[step].of(factors.offsets(c));
+          std::array<Floats, kCodes> weights;
+          unroll<kCodes>(
+              [&](int place) { weights[place] = decode(words, place) * scale + offset; });
+          store_step(weights, unpacked.data() + c * stride + (step - first) * step_size_);
+        }
+      }
+      Panels{panels.at(0, column), panels.depth, columns}.fill(
+          {unpacked.data() + first_k % step_size_, stride, false, true});
+    }
+  }
+
+  const PackedProduct& p_;
+  Decode decode_;
+  int64_t words_, steps_, groups_;
+  bool pairs_;
+  // The floats that a step of `x_` takes.
+  int64_t step_size_;
+  Scratch x_, group_sums_;
+  std::vector<Place> places_;
+};
+
+}  // namespace
+
+void multiply_packed(const PackedProduct& p) {
+  const auto run = [&](auto decode) { Multiplier(p, decode).run(); };
+  if (p.codes.dtype == ir::DType::S8) return run(Integers<8>());
+  if (p.codes.dtype == ir::DType::F8E4M3FN) return run(Float8s<Float8E4M3>());
+  if (p.codes.dtype == ir::DType::F8E5M2) return run(Float8s<Float8E5M2>());
+  // Where the book fits into one register, looking up is the faster way for integers too.
+  if constexpr (kLanes < 16) {
+    if (p.code_book == nullptr) return run(Integers<4>());
+  }
+  CodeBook book{};
+  for (int i = 0; i < 16; ++i)
+    book.parts[i / kLanes][i % kLanes] =
+        p.code_book == nullptr ? static_cast<float>(i - 8) : p.code_book[i];
+  run(book);
+}
+
+}  // namespace tpu::cpu_kernels::TPU_ISA

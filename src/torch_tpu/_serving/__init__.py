@@ -1,0 +1,1 @@
+"""What the adapters of vLLM and of Transformers' continuous batching share."""
