@@ -224,6 +224,13 @@ TEST(a_foreign_function_gets_its_own_sizes) {
   EXPECT(after.largest(Op::Call) == 9 && after.count(Op::Concat) == 1);
 }
 
+TEST(the_extreme_of_a_long_row_is_found_in_lanes) {
+  const Value x = input({4, 5000});
+  EXPECT(After("fold-rows-into-lanes", amax(x, {1})).count(Op::Reduce) == 3);
+  EXPECT(After("fold-rows-into-lanes", amax(x, {0})).count(Op::Reduce) == 1);
+  EXPECT(After("fold-rows-into-lanes", sum(x, {1})).count(Op::Reduce) == 1);
+}
+
 TEST(a_long_chain_gets_barriers) {
   Value x = input({4});
   for (int i = 0; i < 200; ++i) x = abs(x);

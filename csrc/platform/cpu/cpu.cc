@@ -6,6 +6,7 @@
 #include "host/memory.h"
 #include "host/settings.h"
 #include "ir/build/math.h"
+#include "lower/attention.h"
 #include "lower/expand.h"
 #include "platform/cpu/block_cache.h"
 #include "platform/cpu/convolution.h"
@@ -23,8 +24,8 @@ ir::Value widen_product(const ir::Node& node, const ir::Values& operands) {
   return with_operands(node, {convert(operands[0], node.dtype), convert(operands[1], node.dtype)});
 }
 
-// XLA moves a float8 as a float16, and may then round to that first. After rounding to an odd number
-// of six bits, that step is exact.
+// XLA moves a float8 as a float16, and may then round to that first. After rounding to an odd
+// number of six bits, that step is exact.
 ir::Value round_to_float8_once(const ir::Node& node, const ir::Values& operands) {
   using namespace ir;
   constexpr int32_t kDropped = (1 << 17) - 1;
@@ -66,7 +67,10 @@ lower::Passes Cpu::passes() const {
               rewriting("widen-products", ir::Op::Matmul, widen_product),
               rewriting("round-to-float8-once", ir::Op::Convert, round_to_float8_once),
               {"limit-fusion", limit_fusion},
-              rewriting("separate-updates", separate_update)});
+              rewriting("separate-updates", separate_update),
+              // Sooner than elsewhere, for the sake of its softmax.
+              rewriting("expand-attention", ir::Op::Attention, dense_attention),
+              rewriting("fold-rows-into-lanes", ir::Op::Reduce, fold_rows_into_lanes)});
   return between_common_passes(own);
 }
 

@@ -93,4 +93,23 @@ Value separate_update(const Node& node, const Values& operands) {
   return barrier(with_operands(node, std::move(stored)));
 }
 
+Value fold_rows_into_lanes(const Node& node, const Values& operands) {
+  constexpr int64_t kLanes = 16, kShortestRow = 4 * kLanes, kLeastElements = 1 << 14;
+  const auto& [combiner, axes] = node.as<attr::Reduce>();
+  const Value& x = operands[0];
+  const int64_t last = x.rank() - 1;
+  if ((combiner != Op::Max && combiner != Op::Min) || x.dtype() == DType::Bool ||
+      !axes.contains(last) || x.size(last) < kShortestRow || x.numel() < kLeastElements) {
+    return {};
+  }
+  const int64_t rest = x.size(last) % kLanes, whole = x.size(last) - rest;
+  Dims shape = x.shape();
+  shape.back() = whole / kLanes;
+  shape.push_back(kLanes);
+  const Value lanes = barrier(reduce(combiner, reshape(narrow(x, last, 0, whole), shape), {last}));
+  const Value most = reduce(combiner, lanes, axes);
+  return rest == 0 ? most
+                   : combine(combiner, most, reduce(combiner, narrow(x, last, whole, rest), axes));
+}
+
 }  // namespace tpu::platform

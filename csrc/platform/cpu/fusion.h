@@ -19,4 +19,8 @@ bool has_small_loops(const ir::Graph& graph);
 // if it reads the buffer that is being written, and so gives wrong results. Barriers prevent that.
 ir::Value separate_update(const ir::Node& node, const ir::Values& operands);
 
+// A rule for ir::rewrite. XLA:CPU finds the greatest or least of a row one element after another,
+// and that of a column ten times as fast. So a long row is first folded into one vector.
+ir::Value fold_rows_into_lanes(const ir::Node& node, const ir::Values& operands);
+
 }  // namespace tpu::platform

@@ -1,5 +1,5 @@
 #include "platform/cpu/kernels/parallel.h"
-#include "platform/cpu/kernels/vector/tile.h"
+#include "platform/cpu/kernels/vector/weights.h"
 
 namespace tpu::cpu_kernels::TPU_ISA {
 namespace {
@@ -64,6 +64,16 @@ void multiply(const Product& product) {
     std::swap(p.rows, p.columns);
   }
   const bool pairs = pair_up(p);
+  // With fewer rows, memory is the limit anyway. With more, copying `b` costs next to nothing.
+  const bool has_some_rows = p.rows > (pairs ? 24 : 12) && p.rows <= kMostRows;
+  if (has_some_rows && p.batch == 1 && !p.a.transposed && p.b.transposed && p.columns >= p.rows &&
+      p.depth >= kDepthUnit) {
+    const auto strips = [&](int64_t output, int64_t count, int64_t k, int64_t depth, float* room) {
+      const Matrix weights = p.b.from(k, output);
+      return Strip::of({weights.data, weights.stride, weights.bfloat16}, count, depth, room);
+    };
+    return multiply_by_weights(p, strips, pairs);
+  }
   // Up to here, copying `b` into panels would cost more than they save.
   const int64_t few_rows = !p.b.transposed ? 4 : p.depth >= 8 * kLanes ? 32 : 6;
   if (p.rows <= few_rows && !p.a.transposed) {

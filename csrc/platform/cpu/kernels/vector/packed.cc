@@ -8,7 +8,7 @@
 #include "platform/cpu/kernels/parallel.h"
 #include "platform/cpu/kernels/scratch.h"
 #include "platform/cpu/kernels/vector/formats.h"
-#include "platform/cpu/kernels/vector/tile.h"
+#include "platform/cpu/kernels/vector/weights.h"
 
 namespace tpu::cpu_kernels::TPU_ISA {
 namespace {
@@ -95,9 +95,9 @@ class Multiplier {
   void run() const {
     if (p_.rows > kFewRows) {
       const int64_t depth = steps_ * step_size_;
-      return Block::for_each(1, p_.rows, depth, p_.columns, [&](const Block& block) {
-        multiply_block(block, {x_.data(), depth}, depth, Ends(*this, block), pairs_);
-      });
+      const Product product{{x_.data(), depth}, {nullptr, 0}, p_.result, p_.rows, depth,
+                            p_.columns};
+      return multiply_by_weights(product, [&](auto... where) { return unpack(where...); }, pairs_);
     }
     constexpr int64_t kLeastSharedWork = 1 << 15, kTaskWords = 1 << 17;
     const int64_t share = divide_up(p_.columns, thread_count());
@@ -124,9 +124,7 @@ class Multiplier {
   class Factors {
    public:
     Factors(const PackedProduct& p, int64_t groups, int64_t first, int64_t count)
-        : p_(p), groups_(groups), first_(first), count_(count), room_(2 * kLanes * (count + 1)) {
-      std::fill_n(room_.data(), 2 * kLanes * (count + 1), 0);
-    }
+        : p_(p), groups_(groups), first_(first), count_(count), room_(2 * kLanes * (count + 1)) {}
 
     void fetch(int64_t column, int64_t columns) {
       const bool is_one_run = count_ == groups_ && p_.block_rows == 1;
@@ -146,25 +144,6 @@ class Multiplier {
     const PackedProduct& p_;
     int64_t groups_, first_, count_;
     Scratch room_;
-  };
-
-  class Ends final : public BlockEnds {
-   public:
-    Ends(const Multiplier& owner, const Block& block) : owner_(owner), block_(block) {}
-
-    void fill(const Panels& panels, int64_t first_k) const override {
-      owner_.fill(panels, block_.first_column, first_k);
-    }
-    void prepare(int64_t /*row*/, int64_t /*rows*/, int64_t /*column*/) const override {}
-    void finish(int64_t row, const float* sums) const override {
-      const PackedProduct& p = owner_.p_;
-      copy(sums, block_.columns,
-           p.result + (block_.first_row + row) * p.columns + block_.first_column);
-    }
-
-   private:
-    const Multiplier& owner_;
-    const Block& block_;
   };
 
   const float* codes_of(int64_t column) const {
@@ -261,33 +240,29 @@ class Multiplier {
     }
   }
 
-  [[gnu::flatten]] void fill(const Panels& panels, int64_t first_column, int64_t first_k) const {
+  // As Strips does.
+  [[gnu::flatten]] Strip unpack(int64_t column, int64_t columns, int64_t k, int64_t depth,
+                                float* room) const {
     const Decode decode = decode_;
-    const int64_t first = first_k / step_size_,
-                  last = divide_up(first_k + panels.depth, step_size_);
-    const int64_t stride = (last - first) * step_size_ + kLanes, group = places_[first].first;
-    const Scratch unpacked(kLanes * stride);
+    const int64_t first = k / step_size_, last = (k + depth) / step_size_;
+    const int64_t stride = Strip::floats(depth) / kStripRows, group = places_[first].first;
     Factors factors(p_, groups_, group,
                     std::min(places_[last - 1].first + kLanes, groups_) - group);
-    for (int64_t column = 0; column < panels.columns; column += kLanes) {
-      const int64_t columns = std::min(kLanes, panels.columns - column);
-      factors.fetch(first_column + column, columns);
-      for (int64_t c = 0; c < columns; ++c) {
-        const float* codes = codes_of(first_column + column + c);
-        for (int64_t step = first; step < last; ++step) {
-          __builtin_prefetch(codes + kLanes * words_ + step * kLanes);
-          const Ints words = words_at(codes, step);
-          const Floats scale = places_[step].of(factors.scales(c));
-          const Floats offset = places_[step].of(factors.offsets(c));
-          std::array<Floats, kCodes> weights;
-          unroll<kCodes>(
-              [&](int place) { weights[place] = decode(words, place) * scale + offset; });
-          store_step(weights, unpacked.data() + c * stride + (step - first) * step_size_);
-        }
+    factors.fetch(column, columns);
+    for (int64_t c = 0; c < columns; ++c) {
+      const float* codes = codes_of(column + c);
+      for (int64_t step = first; step < last; ++step) {
+        __builtin_prefetch(codes + kStripRows * words_ + step * kLanes, 0, 2);
+        const Ints words = words_at(codes, step);
+        const Floats scale = places_[step].of(factors.scales(c));
+        const Floats offset =
+            p_.offsets.data == nullptr ? Floats{} : places_[step].of(factors.offsets(c));
+        std::array<Floats, kCodes> weights;
+        unroll<kCodes>([&](int place) { weights[place] = decode(words, place) * scale + offset; });
+        store_step(weights, room + c * stride + (step - first) * step_size_);
       }
-      Panels{panels.at(0, column), panels.depth, columns}.fill(
-          {unpacked.data() + first_k % step_size_, stride, false, true});
     }
+    return {room, columns, stride, 1};
   }
 
   const PackedProduct& p_;
