@@ -10,8 +10,8 @@ CXX_FILES := $(shell find csrc tests -name '*.cc' -o -name '*.h')
 LIBTPU := $(shell grep -o 'libtpu==[0-9.]*' pyproject.toml)
 PYTEST := $(BIN)/python -m pytest -q -n $(JOBS) --dist loadfile
 
-.PHONY: setup demo test test-slow conformance compat fuzz replay sanitize lint format bench wheel \
-  test-packages clean
+.PHONY: setup demo serve test test-slow conformance compat fuzz replay sanitize lint format bench \
+  bench-serving wheel test-packages clean
 
 setup: build/installed .venv/libtpu
 
@@ -35,10 +35,32 @@ build/installed: .venv/ready pyproject.toml CMakeLists.txt $(CXX_FILES)
 demo: setup
 	$(BIN)/python examples/generate.py
 
-test: setup lint
+# A new environment that also sees the packages of the folders given.
+define layered_environment
+	$(BIN)/python -m venv --clear --without-pip $(@D)
+	for folder in $(1); do echo "import site; site.addsitedir('$$(echo "$(CURDIR)"/$$folder/lib/*/site-packages)')"; \
+	  done > $$(echo $(@D)/lib/*/site-packages)/layers.pth
+	$(@D)/bin/python -m pip install --quiet --no-compile --no-deps -r $<
+	touch $@
+endef
+
+build/serve/ready: requirements-serve.txt | .venv/ready
+	$(call layered_environment,.venv)
+
+# These are the user's text, so neither make nor the shell may expand them.
+MODEL = HuggingFaceTB/SmolLM2-135M-Instruct
+PORT = 8000
+unexport MODEL PORT ARGS
+serve: export SERVE_MODEL := $(value MODEL)
+serve: export SERVE_PORT := $(value PORT)
+serve: export SERVE_ARGS := $(value ARGS)
+serve: build/installed build/serve/ready
+	@exec build/serve/bin/python tools/serve.py --model="$$SERVE_MODEL" --port="$$SERVE_PORT" --args="$$SERVE_ARGS"
+
+test: setup build/serve/ready lint
 	$(PYTEST) -m 'not slow'
 
-test-slow: setup
+test-slow: setup build/serve/ready
 	$(PYTEST) -m slow
 
 # Results are kept until the next build, so an interrupted run goes on.
@@ -95,6 +117,12 @@ bench: setup build/peers/ready
 	$(BIN)/python benchmarks/scaling.py
 	$(BIN)/python benchmarks/attention_and_experts.py
 	$(BIN)/python benchmarks/against_jax.py
+
+build/serve-peer/ready: benchmarks/requirements-serving.txt build/serve/ready
+	$(call layered_environment,build/serve)
+
+bench-serving: setup build/serve-peer/ready
+	build/serve-peer/bin/python benchmarks/serving.py --python build/serve/bin/python
 
 wheel: setup
 	TORCH_DEVICE_BACKEND_AUTOLOAD=0 $(BIN)/pip wheel --quiet --no-build-isolation --no-deps \

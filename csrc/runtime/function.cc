@@ -1,6 +1,7 @@
 #include "runtime/function.h"
 
 #include <unordered_map>
+#include <unordered_set>
 
 #include "host/interrupt.h"
 #include "ir/build/checks.h"
@@ -35,6 +36,21 @@ bool comes_from_kernel(const Value& value) {
   return node->op == ir::Op::Call;
 }
 
+// The partial updates that lead from its old contents to a result, if the graph reads in between.
+std::vector<const Node*> steps_that_are_read(const Function::Result& result,
+                                             const std::unordered_map<const Node*, int>& uses) {
+  std::vector<const Node*> steps;
+  bool is_read = false;
+  for (const Node* node = result.value.node(); node != result.old.node();
+       node = node->operands[0].node()) {
+    if (node->op != ir::Op::Reshape && node->op != ir::Op::Update && node->op != ir::Op::Scatter)
+      return {};
+    is_read = is_read || uses.at(node) > 1;
+    if (node->op != ir::Op::Reshape) steps.push_back(node);
+  }
+  return is_read ? steps : std::vector<const Node*>();
+}
+
 // Gives the results and then what is `kept`. Updates are dropped if `failed` is true, or if a check
 // fails. But where the graph goes on to use the new contents, only the checks before them can
 // count, as in eager mode; and it must use the guarded value, or both would need memory.
@@ -49,7 +65,13 @@ std::vector<Value> with_updates_dropped(const std::vector<Function::Result>& res
   const auto uses = ir::count_uses(graph);
   std::unordered_map<const Node*, size_t> used_again;
   std::vector<bool> is_guarded(results.size());
+  std::unordered_set<const Node*> partial;
   for (size_t i = 0; i < results.size(); ++i) {
+    if (const auto steps = steps_that_are_read(results[i], uses); !steps.empty()) {
+      partial.insert(steps.begin(), steps.end());
+      is_guarded[i] = true;
+      continue;
+    }
     const Node* node = results[i].value.node();
     bool is_shared = uses.at(node) > 1;
     for (; node->op == ir::Op::Reshape; is_shared = is_shared || uses.at(node) > 1)
@@ -59,6 +81,8 @@ std::vector<Value> with_updates_dropped(const std::vector<Function::Result>& res
   }
   const auto guard = [&](const Node& node, const ir::Values& operands) {
     if (node.op == ir::Op::Check) failed = failed | operands[0];
+    if (partial.contains(&node))
+      return ir::unless(failed, with_operands(node, operands), operands[0]);
     const auto update = used_again.find(&node);
     if (update == used_again.end()) return Value();
     return ir::unless(failed, with_operands(node, operands), results[update->second].old);

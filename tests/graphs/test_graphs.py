@@ -216,3 +216,17 @@ def test_graphed_callables_train_as_the_plain_ones_do():
     torch.testing.assert_close(train(graphed, loss), train(plain, F.mse_loss))
     with pytest.raises(RuntimeError, match="as its samples were"):
         graphed[1](batches)
+
+
+def test_a_pool_that_is_written_and_read_in_turns_is_never_copied():
+    pool, index = torch.ones(1 << 14, 256).to("tpu"), torch.arange(4).to("tpu")
+    with torch.tpu.graph(graph := torch.tpu.TPUGraph()):
+        for turn in range(3):
+            pool[index + turn + 1] = pool[index + turn] * 2
+    graph.instantiate()
+    torch.tpu.reset_peak_memory_stats()
+    before = torch.tpu.memory_allocated()
+    with counting() as grown:
+        graph.replay()
+    assert torch.tpu.max_memory_allocated() - before < pool.nbytes / 8 and grown["programs"] == 0
+    assert pool[:8, 0].tolist() == [1, 2, 4, 8, 8, 8, 8, 1]

@@ -60,7 +60,9 @@ def check(arguments, attend=paged_attention, **options):
     moved = [x.to("tpu") for x in arguments]
     given = {k: v.to("tpu") if torch.is_tensor(v) else v for k, v in options.items()}
     actual = attend(*moved, **given).cpu(), moved[3].cpu().float()
-    tolerance = 1e-5 if arguments[0].dtype == torch.float32 else 2 * torch.finfo(actual[0].dtype).eps
+    tolerance = (
+        1e-5 if arguments[0].dtype == torch.float32 else 2 * torch.finfo(actual[0].dtype).eps
+    )
     torch.testing.assert_close(
         actual, reference(*arguments, **options), atol=tolerance, rtol=tolerance, equal_nan=True
     )

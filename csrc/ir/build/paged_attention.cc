@@ -44,17 +44,15 @@ PagedAttention PagedAttention::of(const Node& node, const Values& operands) {
 }
 
 Value write_pages(const Value& pages, const Value& key, const Value& value, const Value& slots) {
-  const int64_t tokens = pages.size(2), features = pages.size(3), rows = slots.numel();
-  const DType dtype = index_dtype(pages.numel() / features);
-  const Value slot = convert(slots, dtype), size = integer_constant(tokens, dtype);
-  const Value row = where(slot < 0, -1, slot / size * size + slot);
+  const Dims halves{2, slots.numel()};
+  const Value slot = broadcast_to(convert(slots, DType::S32), halves);
+  const Value size = integer_constant(pages.size(2), DType::S32);
   const auto flat = [&](const Value& x) {
-    return convert(reshape(x, {rows, features}), pages.dtype());
+    return convert(reshape(x, {1, slots.numel(), pages.size(3)}), pages.dtype());
   };
-  return reshape(scatter(Op::Select, reshape(pages, {pages.numel() / features, features}), {0},
-                         {concat({row, where(row < 0, -1, row + size)}, 0)},
-                         concat({flat(key), flat(value)}, 0)),
-                 pages.shape());
+  return scatter(Op::Select, pages, {0, 1, 2},
+                 {where(slot < 0, -1, slot / size), iota(halves, 0, DType::S32), slot % size},
+                 concat({flat(key), flat(value)}, 0));
 }
 
 }  // namespace tpu::ir

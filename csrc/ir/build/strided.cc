@@ -71,17 +71,37 @@ std::optional<Strided> as_strided(const Value& x, int depth = 0) {
   return view;
 }
 
-// The base as rows, each of which is the last axes of the view; and the rows that are indexed.
-struct Rows {
-  Value base, index;
-};
+// The indices for the leading axes of `base` that name runs of `run` elements, given the numbers of
+// those runs. The base keeps its shape: a TPU would copy it to change that, and so would a launch
+// that took it in one shape and gave it in another.
+Values coordinates(const Value& base, int64_t run, const Value& number) {
+  const Dims strides = row_major_strides(base.shape());
+  int64_t last = 0;
+  while (run % strides[last] != 0) ++last;
+  const auto size = [&](int64_t value) { return integer_scalar(value, number.dtype()); };
+  Value rest = number;
+  if (const int64_t parts = run / strides[last]; parts > 1) {
+    Dims shape = number.shape();
+    shape.push_back(parts);
+    rest =
+        unsqueeze(number, number.rank()) * size(parts) + iota(shape, number.rank(), number.dtype());
+  }
+  const Value is_dropped = rest < 0;
+  Values digits;
+  for (int64_t axis = last; axis > 0; rest = rest / size(base.size(axis--)))
+    digits.insert(0, rest % size(base.size(axis)));
+  digits.insert(0, where(is_dropped, -1, rest));
+  return digits;
+}
 
-// `is_write` says what becomes of an index out of range: it is dropped, or else clamped.
-std::optional<Rows> as_rows(const Strided& view, const Dims& axes, const Values& indices,
-                            bool is_write) {
+// From indices of the view to those of its base. `is_write` says what becomes of one that is out of
+// range: it is dropped, or else clamped.
+Values indices_of_base(const Strided& view, const Dims& axes, const Values& indices,
+                       bool is_write) {
   const int64_t rank = view.sizes.size(), unit = width(view.dtype);
   const int64_t count = view.base.bytes() / unit, stored_unit = width(view.base.dtype());
   const Dims dense = row_major_strides(view.sizes);
+  // The axes from `first` on are one run in memory.
   const auto suits = [&](int64_t first) {
     const int64_t row = dense[first - 1];
     for (int64_t axis = 0; axis < rank; ++axis) {
@@ -93,10 +113,10 @@ std::optional<Rows> as_rows(const Strided& view, const Dims& axes, const Values&
   };
   int64_t first = axes.back() + 1;
   while (first <= rank && !suits(first)) ++first;
-  if (first > rank) return std::nullopt;
+  if (first > rank) return {};
 
   const int64_t row = dense[first - 1], position = index_position(axes);
-  const DType dtype = index_dtype(count / row);
+  const DType dtype = index_dtype(std::max(count, view.base.numel()));
   const auto number = [&](int64_t value) { return integer_scalar(value, dtype); };
   Value index = number(view.offset / row), inside = constant(1, DType::Bool);
   for (int64_t i = 0; i < axes.size(); ++i) {
@@ -115,11 +135,7 @@ std::optional<Rows> as_rows(const Strided& view, const Dims& axes, const Values&
   for (int64_t i = 0; i < others.size(); ++i)
     index = index + iota(shape, places[i], dtype) * number(view.strides[others[i]] / row);
   if (is_write) index = where(broadcast(inside, shape, indexed), index, -1);
-
-  Dims rows = view.dtype == view.base.dtype() ? view.sizes.slice(first, rank)
-                                              : Dims{row * unit / stored_unit};
-  rows.insert(0, count / row);
-  return Rows{reshape(view.base, rows), index};
+  return coordinates(view.base, row * unit / stored_unit, index);
 }
 
 // The same bytes in another type.
@@ -139,8 +155,9 @@ std::optional<Strided> view_worth_folding(const Value& x, int64_t touched) {
 Value gather_through_view(const Value& x, const Dims& axes, const Values& indices) {
   const Value plain = gather(x, axes, indices);
   const auto view = view_worth_folding(x, plain.numel());
-  const auto rows = view ? as_rows(*view, axes, indices, /*is_write=*/false) : std::nullopt;
-  return rows ? recast(gather(rows->base, {0}, {rows->index}), x.dtype(), plain.shape()) : plain;
+  const Values place = view ? indices_of_base(*view, axes, indices, /*is_write=*/false) : Values();
+  if (place.empty()) return plain;
+  return recast(gather(view->base, all_axes(place.size()), place), x.dtype(), plain.shape());
 }
 
 Value scatter_through_view(const Value& stored, const Dims& strides, int64_t offset,
@@ -157,13 +174,13 @@ Value scatter_through_view(const Value& stored, const Dims& strides, int64_t off
   for (int64_t axis = 0; axis < strides.size(); ++axis) {
     if (view->sizes[axis] > 1 && view->strides[axis] != strides[axis]) return {};
   }
-  const auto rows = as_rows(*view, axes, in.slice(2, in.size()), /*is_write=*/true);
-  if (!rows) return {};
-  const Value updates = recast(in[1], rows->base.dtype(),
-                               gathered_shape(rows->base.shape(), {0}, rows->index.shape()));
-  const Value updated = scatter(combiner, rows->base, {0}, {rows->index}, updates);
-  // With another shape, it could not take the place of the old buffer.
-  return reshape(updated, stored.dtype() == updated.dtype() ? stored.shape() : view->base.shape());
+  const Values place = indices_of_base(*view, axes, in.slice(2, in.size()), /*is_write=*/true);
+  if (place.empty()) return {};
+  const Value& base = view->base;
+  const Dims leading = all_axes(place.size());
+  return scatter(
+      combiner, base, leading, place,
+      recast(in[1], base.dtype(), gathered_shape(base.shape(), leading, place[0].shape())));
 }
 
 }  // namespace tpu::ir

@@ -260,7 +260,7 @@ PATCHES = (
     Patch(
         module="lm_eval.models.huggingface",
         versions=("0.4.13", "0.4.13"),
-        reason='lm-eval takes a device that it does not list for the CPU.',
+        reason="lm-eval takes a device that it does not list for the CPU.",
         function="libraries.lm_eval:adapt",
         test="serving/test_evaluation.py::test_lm_eval_runs_on_the_device",
         needs=("HFLM.__init__", "eval_logger"),

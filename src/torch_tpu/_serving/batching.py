@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 from transformers.generation.continuous_batching import cache as caches
 
+from torch_tpu import _C
 from torch_tpu._api.paged_attention import attend_to_pages, write_tokens
 from torch_tpu._decoding import obstacles
 from torch_tpu._serving.memory import cache_bytes
@@ -42,7 +43,9 @@ def redirected(usual: Callable[..., Any]) -> Callable[..., Any]:
     """Wraps an attention function of Transformers."""
 
     @functools.wraps(usual)
-    def attention(module: Any, query: Tensor, key: Tensor, value: Tensor, *rest: Any, **options: Any) -> Any:
+    def attention(
+        module: Any, query: Tensor, key: Tensor, value: Tensor, *rest: Any, **options: Any
+    ) -> Any:
         if torch.compiler.is_compiling() or (attend := getattr(_thread, "attend", None)) is None:
             return usual(module, query, key, value, *rest, **options)
         return attend(module, query, key, value, options), None
@@ -70,10 +73,16 @@ def find_plain_layers(model: Any, tokens: int) -> PlainLayers | None:
         return query.new_zeros(1, tokens, query.shape[1], value.shape[3])
 
     positions = torch.arange(tokens, device=model.device)[None]
-    with torch.no_grad(), _attending_with(attend):
-        model(input_ids=positions * 0, position_ids=positions, cache=(probe := Probe()))
-    types = {(x.shape, x.device) for pair in given for x in pair}
-    is_paged = len(types) == 1 and len(is_plain) == len(given) and all(is_plain)
+    # Captured and then dropped, it compiles nothing.
+    _C.Step.begin()
+    try:
+        with torch.no_grad(), _attending_with(attend):
+            model(input_ids=positions * 0, position_ids=positions, cache=(probe := Probe()))
+        types = {(x.shape, x.device) for pair in given for x in pair}
+        is_paged = len(types) == 1 and len(is_plain) == len(given) and all(is_plain)
+    finally:
+        given.clear()
+        _C.Step.abandon()
     return PlainLayers(probe.hooked) if is_paged else None
 
 
@@ -118,10 +127,18 @@ class Cache(caches.PagedAttentionCache):
         self.pages.zero_()
         self.layer = 0
 
-    def _create_allocator(self, config: Any, kind: str, index: int, layers: Any, shapes: Any) -> Any:
+    def _create_allocator(
+        self, config: Any, kind: str, index: int, layers: Any, shapes: Any
+    ) -> Any:
         allocator = _Sliding if kind == _Sliding.layer_type else caches.FullAttentionCacheAllocator
         return allocator(
-            index, self.config, shapes, self.dtype, config.page_size, layers, config.allow_block_sharing
+            index,
+            self.config,
+            shapes,
+            self.dtype,
+            config.page_size,
+            layers,
+            config.allow_block_sharing,
         )
 
     def _infer_read_cache_limit(self) -> None:
@@ -137,13 +154,17 @@ class Steps:
 
     compute_stream = None
 
-    def __init__(self, cache: Cache, continuous_batching_config: Any, logit_processor: Any, **_: Any) -> None:
+    def __init__(
+        self, cache: Cache, continuous_batching_config: Any, logit_processor: Any, **_: Any
+    ) -> None:
         self._cache, self._config = cache, continuous_batching_config
         self._processors = logit_processor
         self._defaults = torch.empty(logit_processor.tensors_required, 1, dtype=torch.int32)
         logit_processor.fill_defaults(self._defaults)
         self._sizes = sizes_up_to(cache.max_batch_tokens)
-        self._sizes = [n for n in self._sizes if n > _WARM_TOKENS or n.bit_count() == 1 or n == self._sizes[-1]]
+        self._sizes = [
+            n for n in self._sizes if n > _WARM_TOKENS or n.bit_count() == 1 or n == self._sizes[-1]
+        ]
         self._width = _pages_of_a_request(cache.config, self._config)
         self._stages: dict[tuple[int, int, int], Stage] = {}
         self._can_capture = True
@@ -220,7 +241,10 @@ class Steps:
                 groups = len(self._cache.cache_allocators)
                 shapes = {"tokens": (size,), "positions": (size,), "slots": (groups, size)}
                 shapes |= {"ends": (rows,), "lengths": (rows,), "rows": (rows,)}
-                shapes |= {"tables": (groups, rows, self._width), "settings": (len(self._defaults), rows)}
+                shapes |= {
+                    "tables": (groups, rows, self._width),
+                    "settings": (len(self._defaults), rows),
+                }
                 step = functools.partial(self._step, model, runner)
                 new.append(self._stages.setdefault(key, Stage(step, shapes)))
                 self._clear(new[-1])
@@ -253,7 +277,11 @@ class Steps:
         for i, each in enumerate(batch):
             state, start, end = each.state, end, end + each.query_length
             state.position_offset += each.query_length
-            tokens[start:end], ends[i], lengths[i] = state.tokens_to_process, end, state.position_offset
+            tokens[start:end], ends[i], lengths[i] = (
+                state.tokens_to_process,
+                end,
+                state.position_offset,
+            )
             for table, allocator in zip(tables, allocators, strict=True):
                 blocks = allocator.block_table[state.request_id][: self._width]
                 table[i, : len(blocks)] = np.multiply(blocks, allocator.pages_per_block)

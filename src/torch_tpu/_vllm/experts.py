@@ -64,7 +64,9 @@ class Experts(UnquantizedFusedMoEMethod):
 
         def times(rows: Tensor, name: str) -> Tensor:
             product = torch._grouped_mm(rows, getattr(layer, f"{name}_weight").mT, ends)
-            return product + getattr(layer, f"{name}_bias")[expert] if self.moe.has_bias else product
+            return (
+                product + getattr(layer, f"{name}_bias")[expert] if self.moe.has_bias else product
+            )
 
         rows, weights = x[order // layer.top_k], weights.flatten()[order, None]
         if layer.apply_router_weight_on_input:

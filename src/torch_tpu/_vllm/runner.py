@@ -45,7 +45,10 @@ class Runner:
             self._bodies[size] = Stage(self._body, shapes)
             self._bodies[size].host["slots"][:] = -1
         self._hidden = torch.zeros(
-            tokens, config.model_config.get_hidden_size(), dtype=config.model_config.dtype, device="tpu"
+            tokens,
+            config.model_config.get_hidden_size(),
+            dtype=config.model_config.dtype,
+            device="tpu",
         )
         self._sampler = Sampler(config, model, self._hidden)
 

@@ -44,7 +44,11 @@ class Worker(WorkerBase):
     def init_device(self) -> None:
         parallel = self.parallel_config
         distributed.init_distributed_environment(
-            parallel.world_size, self.rank, self.distributed_init_method, self.local_rank, "tpu_dist"
+            parallel.world_size,
+            self.rank,
+            self.distributed_init_method,
+            self.local_rank,
+            "tpu_dist",
         )
         distributed.ensure_model_parallel_initialized(parallel.tensor_parallel_size, 1)
         self.device = torch.device("tpu")

@@ -24,7 +24,10 @@ def _is_ours(x: object) -> bool:
 def adapt(module: Any) -> None:
     manager, processor = module.ContinuousBatchingManager, module.ContinuousBatchProcessor
     find_layers, new_cache = module.hook_cached_tensor_meta, module.PagedAttentionCache
-    new_steps, count_sectors = module.ContinuousBatchingIOs, manager._run_probe_and_infer_num_sectors
+    new_steps, count_sectors = (
+        module.ContinuousBatchingIOs,
+        manager._run_probe_and_infer_num_sectors,
+    )
     run, warm_up = processor._generation_step, processor.warmup
 
     def find_our_layers(model: Any, num_tokens: int) -> Any:
