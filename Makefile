@@ -11,7 +11,7 @@ LIBTPU := $(shell grep -o 'libtpu==[0-9.]*' pyproject.toml)
 PYTEST := $(BIN)/python -m pytest -q -n $(JOBS) --dist loadfile
 
 .PHONY: setup demo serve test test-slow conformance compat fuzz replay sanitize lint format bench \
-  bench-serving wheel test-packages clean
+  bench-serving bench-quantized wheel test-packages clean
 
 setup: build/installed .venv/libtpu
 
@@ -123,6 +123,9 @@ build/serve-peer/ready: benchmarks/requirements-serving.txt build/serve/ready
 
 bench-serving: setup build/serve-peer/ready
 	build/serve-peer/bin/python benchmarks/serving.py --python build/serve/bin/python
+
+bench-quantized: setup build/serve-peer/ready
+	build/serve-peer/bin/python benchmarks/quantized.py
 
 wheel: setup
 	TORCH_DEVICE_BACKEND_AUTOLOAD=0 $(BIN)/pip wheel --quiet --no-build-isolation --no-deps \

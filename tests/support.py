@@ -108,3 +108,9 @@ def run_python(script, *arguments, check=True, **settings):
     )
     assert not check or child.returncode == 0, child.stderr
     return child
+
+
+def run_in_child(file, function, **settings):
+    """Calls a function of a test file in a new process."""
+    script = "import runpy, sys; runpy.run_path(sys.argv[1])[sys.argv[2]]()"
+    run_python(script, file, function, PYTHONPATH=pathlib.Path(__file__).parent, **settings)

@@ -242,8 +242,10 @@ struct PagedAttention {
 struct PackedMatmul {
   int64_t bits, group, block_rows;
   Precision precision;
-  bool high_first, has_offsets, has_code_book, is_ragged;
-  TPU_FIELDS(bits, group, block_rows, precision, high_first, has_offsets, has_code_book, is_ragged)
+  bool high_first, has_offsets, is_ragged;
+  // The bits of float32 numbers.
+  Numbers code_book;
+  TPU_FIELDS(bits, group, block_rows, precision, high_first, has_offsets, is_ragged, code_book)
 };
 
 struct Check {

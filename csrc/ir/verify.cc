@@ -122,7 +122,7 @@ Value built_like(const Node& node) {
     }
     case Op::PackedMatmul: {
       const auto& form = node.as<attr::PackedMatmul>();
-      require_operands(node, 3 + form.has_offsets + form.has_code_book + form.is_ragged, 6);
+      require_operands(node, 3 + form.has_offsets + form.is_ragged, 5);
       return PackedMatmul::of(node, node.operands).build();
     }
     case Op::Barrier:

@@ -84,7 +84,7 @@ Value each_tile(int64_t rows, const Value& sizes, const Value& initial,
 // The two codes of a byte meet the even and the odd columns of `x`, so no weights are interleaved.
 // A scale for a whole row waits until after the product, whose operands are then exact.
 Value times_packed(const Value& x, const PackedWeights& w, Precision precision) {
-  const bool scales_later = w.scales.size(1) == 1 && !w.offsets && !w.code_book &&
+  const bool scales_later = w.scales.size(1) == 1 && !w.offsets && w.code_book.empty() &&
                             (w.block_rows == 1 || w.scales.size(0) == 1);
   const Value columns = reshape(x, {x.size(0), w.codes.size(1), w.codes_per_byte()});
   Value total;

@@ -109,13 +109,26 @@ def write_pages(
     pages: torch.Tensor, key: torch.Tensor, value: torch.Tensor, slots: torch.Tensor, /
 ) -> torch.Tensor: ...
 
-_Weights = Sequence[torch.Tensor | None]
-_Format = tuple[int, int, int, bool]
+_Format = tuple[int, int, int, bool, Sequence[float]]
 
 def multiply_packed(
-    x: torch.Tensor, sizes: torch.Tensor | None, weights: _Weights, format: _Format, /
+    x: torch.Tensor,
+    sizes: torch.Tensor | None,
+    codes: torch.Tensor,
+    scales: torch.Tensor,
+    offsets: torch.Tensor | None,
+    format: _Format,
+    dtype: torch.dtype,
+    /,
 ) -> torch.Tensor: ...
-def unpack(weights: _Weights, format: _Format, dtype: torch.dtype, /) -> torch.Tensor: ...
+def unpack(
+    codes: torch.Tensor,
+    scales: torch.Tensor,
+    offsets: torch.Tensor | None,
+    format: _Format,
+    dtype: torch.dtype,
+    /,
+) -> torch.Tensor: ...
 def set_pallas_mode(mode: int, /) -> None: ...
 def take_verified_temporary_bytes() -> int: ...
 def cache_bytes() -> int: ...

@@ -157,7 +157,7 @@ TEST(packed_weights_are_neither_interleaved_nor_gathered) {
   const PackedMatmul product{.x = input({2, 64}),
                              .weights = {.codes = input({8, 32}, DType::U8),
                                          .scales = input({8, 2}),
-                                         .code_book = input({16}),
+                                         .code_book = std::vector<float>(16),
                                          .bits = 4,
                                          .group = 32}};
   const After after("expand-packed-products", product.build());

@@ -4,11 +4,14 @@ import itertools
 import math
 import pathlib
 import re
+import warnings
 
 import pytest
 import torch
-from support import counting, padding, run_python
+from support import counting, padding, run_in_child, run_python
 from torch.tpu.ops import paged_attention
+
+from torch_tpu import _C
 
 # The new tokens and all the tokens of each request.
 MIXED = [(1, 70), (40, 40), (0, 9), (3, 150), (1, 1), (19, 133)]
@@ -85,21 +88,17 @@ def test_a_mixed_batch_matches_the_reference():
     "setting", [{"TORCH_TPU_CPU_KERNELS": 0}, {"ATEN_CPU_CAPABILITY": "avx2"}], ids=str
 )
 def test_the_expansion_and_the_other_kernels_match_too(setting):
-    script = "import runpy, sys; sys.path.append(sys.argv[2]); runpy.run_path(sys.argv[1])['check_all']()"
-    run_python(script, __file__, __file__.rpartition("/ops/")[0], **setting)
+    run_in_child(__file__, "check_all", **setting)
+
+
+def check_interpreted():
+    warnings.simplefilter("error")  # Or a kernel that JAX refuses would go unnoticed.
+    _C.set_pallas_mode(2)
+    check(problem(MIXED), **OPTIONS["all"])
 
 
 def test_the_pallas_kernel_matches_too():
-    script = """
-        import runpy, sys, warnings
-        sys.path.append(sys.argv[2])
-        warnings.simplefilter("error")
-        tests = runpy.run_path(sys.argv[1])
-        from torch_tpu import _C
-        _C.set_pallas_mode(2)
-        tests["check"](tests["problem"](tests["MIXED"]), **tests["OPTIONS"]["all"])
-    """
-    run_python(script, __file__, __file__.rpartition("/ops/")[0], TORCH_TPU_CPU_KERNELS=0)
+    run_in_child(__file__, "check_interpreted", TORCH_TPU_CPU_KERNELS=0)
 
 
 def test_the_pallas_kernel_exports_for_a_tpu_with_heads_of_any_count():

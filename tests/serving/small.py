@@ -13,7 +13,7 @@ CHANGES = {
 }
 
 
-def save(kind, folder):
+def save_tokenizer(folder):
     alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
     core = tokenizers.Tokenizer(tokenizers.models.BPE({x: i for i, x in enumerate(alphabet)}, []))
     core.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -22,6 +22,10 @@ def save(kind, folder):
     transformers.PreTrainedTokenizerFast(
         tokenizer_object=core, eos_token="<end>", chat_template=template
     ).save_pretrained(folder)
+
+
+def save(kind, folder):
+    save_tokenizer(folder)
     config = transformers.AutoConfig.for_model(
         kind,
         vocab_size=257,

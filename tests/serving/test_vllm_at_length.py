@@ -35,9 +35,9 @@ def test_speculation_changes_no_token(tmp_path):
     arguments = f"{SMALL} --speculative-config {shlex.quote(json.dumps(NGRAMS))}"
     with serving(tmp_path, tmp_path, arguments) as server:
         assert_greedy(server, model, mixed_jobs(12))
-        # No drafts are made for a request with biases.
+        # No drafts are made for a request with penalties.
         drawn = {"temperature": 0.3, "seed": 1, "max_tokens": 60, "logprobs": 0}
-        plain, undrafted = (server.complete([5, 6], **drawn, logit_bias=x) for x in ({}, {1: 0}))
+        plain, undrafted = (server.complete([5, 6], **drawn, presence_penalty=x) for x in (0, 1e-9))
         assert plain["token_ids"] == undrafted["token_ids"]
         scores = (x["logprobs"]["token_logprobs"] for x in (plain, undrafted))
         assert next(scores) == pytest.approx(next(scores), abs=1e-3)

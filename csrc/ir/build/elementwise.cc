@@ -150,6 +150,12 @@ Value convert(const Value& x, DType dtype) {
     return complex(convert(x, part), has_imag ? convert(imag(x), part) : constant(0, part));
   }
   if (is(x.dtype(), kComplex)) return convert(real(x), dtype);
+  // This format has no infinity. PyTorch gives its greatest number for one, and XLA NaN.
+  if (dtype == DType::F8E4M3FN) {
+    constexpr double kGreatest = 448;
+    const Value real = convert(x, width(x.dtype()) == 8 ? DType::F64 : DType::F32);
+    return make(Op::Convert, dtype, x.shape(), {clamp(real, -kGreatest, kGreatest)});
+  }
   // XLA saturates where PyTorch wraps: -1.0 must become 255 as a uint8.
   if (is(x.dtype(), kFloat) && is(dtype, kInteger) && width(dtype) < 4) {
     return convert(convert(x, DType::S32), dtype);

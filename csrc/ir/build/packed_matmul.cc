@@ -1,14 +1,16 @@
 #include "ir/build/packed_matmul.h"
 
+#include <bit>
+
 #include "ir/build/math.h"
 
 namespace tpu::ir {
 namespace {
 
 // A gather of single elements would be slow on a TPU, and would not fuse.
-Value look_up(const Value& book, const Value& code) {
+Value look_up(const std::vector<float>& book, const Value& code) {
   Values options;
-  for (int64_t i = 0; i < book.numel(); ++i) options.push_back(reshape(narrow(book, 0, i, 1), {}));
+  for (const float number : book) options.push_back(constant(number, DType::F32));
   for (int bit = 1; options.size() > 1; bit *= 2) {
     const Value is_set = (code & bit) != 0;
     Values halved;
@@ -33,11 +35,10 @@ Value repeat(const Value& x, int64_t axis, int64_t times, int64_t size) {
 
 void PackedWeights::verify() const {
   const DType dtype = codes.dtype();
-  const bool is_byte = dtype == DType::S8 || (is(dtype, kFloat) && width(dtype) == 1);
-  TPU_REQUIRE((codes.rank() == 2 || codes.rank() == 3) &&
-                  (bits == 4 ? dtype == DType::U8 : bits == 8 && is_byte),
-              "expected matrices of uint8 for 4 bits, or of int8 or float8 for 8, but got ",
-              info(dtype).name, codes.shape(), " for ", bits);
+  TPU_REQUIRE((codes.rank() == 2 || codes.rank() == 3) && width(dtype) == 1 &&
+                  (bits == 4 || bits == 8) && is(dtype, bits == 4 ? kInteger : kInteger | kFloat),
+              "expected matrices of bytes with integers of 4 or 8 bits, or with float8, but got ",
+              info(dtype).name, codes.shape(), " with ", bits, " bits");
   TPU_REQUIRE(group > 0 && group % codes_per_byte() == 0 && block_rows > 0, "codes of ", bits,
               " bits cannot share a scale in blocks of ", Dims{block_rows, group});
   Dims blocks = codes.shape();
@@ -47,15 +48,16 @@ void PackedWeights::verify() const {
     TPU_REQUIRE(x.shape() == blocks, "expected scales and offsets of ", blocks, ", but got ",
                 x.shape());
   }
-  TPU_REQUIRE(
-      !code_book || (bits == 4 && code_book.shape() == Dims{16} && code_book.dtype() == DType::F32),
-      "expected a code book of 16 float32 for 4 bits, but got ", code_book.shape(), " for ", bits);
+  TPU_REQUIRE(code_book.empty() || (bits == 4 && dtype == DType::U8 && code_book.size() == 16),
+              "expected a code book of 16 numbers for unsigned codes of 4 bits, but got ",
+              code_book.size(), " for ", bits, " bits of ", info(dtype).name);
 }
 
 Value PackedWeights::numbers(int64_t place, DType dtype) const {
-  if (bits == 8) return convert(codes, dtype);
-  const Value code = (place == 0) == high_first ? codes >> 4 : codes & 15;
-  return code_book ? convert(look_up(code_book, code), dtype) : convert(code, dtype) - 8;
+  const Value code = bits == 8 ? codes : ((place == 0) == high_first ? codes : codes << 4) >> 4;
+  if (!code_book.empty()) return convert(look_up(code_book, code), dtype);
+  return is(code.dtype(), kUnsigned) ? convert(code, dtype) - (1 << (bits - 1))
+                                     : convert(code, dtype);
 }
 
 Value PackedWeights::weights(int64_t place, DType dtype) const {
@@ -91,8 +93,9 @@ Value PackedMatmul::build() const {
   if (x.numel() == 0 || weights.codes.numel() == 0) return zeros(shape, wide(x.dtype()));
   Values operands{x, weights.codes, weights.scales};
   if (weights.offsets) operands.push_back(weights.offsets);
-  if (weights.code_book) operands.push_back(weights.code_book);
   if (sizes) operands.push_back(convert(sizes, DType::S32));
+  Numbers book;
+  for (const float number : weights.code_book) book.push_back(std::bit_cast<int32_t>(number));
   return make(Op::PackedMatmul, wide(x.dtype()), shape, std::move(operands),
               attr::PackedMatmul{.bits = weights.bits,
                                  .group = weights.group,
@@ -100,19 +103,23 @@ Value PackedMatmul::build() const {
                                  .precision = precision,
                                  .high_first = weights.high_first,
                                  .has_offsets = static_cast<bool>(weights.offsets),
-                                 .has_code_book = static_cast<bool>(weights.code_book),
-                                 .is_ragged = static_cast<bool>(sizes)});
+
+                                 .is_ragged = static_cast<bool>(sizes),
+                                 .code_book = std::move(book)});
 }
 
 PackedMatmul PackedMatmul::of(const Node& node, const Values& operands) {
   const auto& format = node.as<attr::PackedMatmul>();
+  std::vector<float> book;
+  for (const int64_t bits : format.code_book)
+    book.push_back(std::bit_cast<float>(static_cast<int32_t>(bits)));
   int64_t next = 3;
   const auto optional = [&](bool is_there) { return is_there ? operands[next++] : Value(); };
   return {.x = operands[0],
           .weights = {.codes = operands[1],
                       .scales = operands[2],
                       .offsets = optional(format.has_offsets),
-                      .code_book = optional(format.has_code_book),
+                      .code_book = std::move(book),
                       .bits = format.bits,
                       .group = format.group,
                       .block_rows = format.block_rows,

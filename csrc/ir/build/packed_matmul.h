@@ -7,13 +7,13 @@ namespace tpu::ir {
 // A matrix of [outputs, depth], or one for each expert, kept as codes of 4 or 8 bits. A weight is
 // the number of its code times a scale, plus an offset.
 struct PackedWeights {
-  // With 8 bits, int8 or a float8. With 4, bytes that hold two codes, the first in the low bits
-  // unless `high_first`.
+  // Signed integers and float8 stand for themselves; unsigned ones count from -8 or -128. With 4
+  // bits a byte holds two, the first in its low bits unless `high_first`.
   Value codes;
   // One for each `block_rows` outputs and each `group` of the depth. Offsets are optional.
   Value scales, offsets;
-  // The 16 float32 numbers of 4-bit codes. Without it, a code stands for itself minus 8.
-  Value code_book;
+  // What the 16 unsigned codes of 4 bits stand for instead; optional.
+  std::vector<float> code_book;
   int64_t bits = 8, group = 1, block_rows = 1;
   bool high_first = false;
 

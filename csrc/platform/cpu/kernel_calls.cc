@@ -88,15 +88,16 @@ Value packed_product(const Node& node, const Values& operands) {
   const int64_t word = 32 / w.bits;
   if (w.depth() % word != 0 || (w.group % word != 0 && w.group < w.depth()) ||
       !is_one_of(w.codes, {U8, S8, F8E4M3FN, F8E5M2}) || !is_one_of(x, {F32, BF16, F16}) ||
-      !is_one_of(w.scales, {F32, BF16, F16, F8E8M0}) ||
-      !is_one_of(offsets, {F32, BF16, F16, F8E8M0})) {
+      !is_one_of(w.scales, {F32, BF16, F16, F8E8M0, F8E4M3FN}) ||
+      !is_one_of(offsets, {F32, BF16, F16, F8E8M0, F8E4M3FN})) {
     return {};
   }
   Dims settings;
   for (const Value& each : {x, w.codes, w.scales, offsets})
     settings.push_back(static_cast<int64_t>(each.dtype()));
-  settings.append({w.bits, w.group, w.block_rows, w.high_first, w.offsets ? 1 : 0,
-                   w.code_book ? 1 : 0, sizes ? 1 : 0});
+  settings.append({w.bits, w.group, w.block_rows, w.high_first, w.offsets ? 1 : 0, sizes ? 1 : 0,
+                   w.code_book.empty() ? 0 : 1});
+  for (const int64_t bits : node.as<attr::PackedMatmul>().code_book) settings.push_back(bits);
   return call_kernel(CpuKernel::PackedMatmul, F32, node.shape, operands, settings);
 }
 

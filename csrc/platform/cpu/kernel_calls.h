@@ -24,7 +24,7 @@ enum class CpuKernel : uint8_t {
   // pages, and whether there is a soft cap.
   AttendToPages,
   // The operands of a PackedMatmul. Settings: the dtypes of its first four operands, and then bits,
-  // group, block rows, high first, has offsets, has code book and is ragged.
+  // group, block rows, high first, has offsets, is ragged, has a code book, and any code book.
   PackedMatmul,
   // Unsigned 64-bit keys of rank 2. The result holds the positions that sort each row.
   Sort,

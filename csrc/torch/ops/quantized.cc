@@ -1,4 +1,5 @@
 // Products of 8-bit matrices.
+#include "ir/build/packed_matmul.h"
 #include "torch/ops/common.h"
 
 namespace tpu::ops {
@@ -20,8 +21,10 @@ Value weight_only_product(V x, V weight, V scales) {
   require_matrix(weight, weight.dtype() == DType::S8, "int8");
   TORCH_CHECK(scales.shape() == Dims{weight.size(0)},
               "_weight_int8pack_mm: expect scales to be 1d tensor with size ", weight.size(0));
-  const Value product = matmul(x, swap_last_axes(convert(weight, x.dtype())), matmul_precision());
-  return convert(product * convert(scales, product.dtype()), x.dtype());
+  const PackedWeights packed{
+      .codes = weight, .scales = unsqueeze(scales, 1), .group = weight.size(1)};
+  return convert(PackedMatmul{.x = x, .weights = packed, .precision = matmul_precision()}.build(),
+                 x.dtype());
 }
 
 // A scale is one number, or one for each row of `a` or column of `b`.

@@ -116,34 +116,33 @@ Tensor write_pages(const Tensor& pages, const Tensor& key, const Tensor& value,
   })[0];
 }
 
-// The tensors are the codes, scales, offsets and code book. The format is the bits, the group, the
-// rows of a block, and whether the first code is the high one.
-using Format = std::tuple<int64_t, int64_t, int64_t, bool>;
+// The bits, the group, the rows of a block, whether the first code is the high one, and the book.
+using Format = std::tuple<int64_t, int64_t, int64_t, bool, std::vector<float>>;
 
 ir::PackedWeights packed_weights(const ir::Values& in, const Format& format) {
-  const auto [bits, group, block_rows, high_first] = format;
-  return {in[0], in[1], in[2], in[3], bits, group, block_rows, high_first};
+  const auto& [bits, group, block_rows, high_first, code_book] = format;
+  return {in[0], in[1], in[2], code_book, bits, group, block_rows, high_first};
 }
 
-Tensors or_undefined(const std::vector<Optional>& tensors) {
-  Tensors all;
-  for (const Optional& x : tensors) all.push_back(x.value_or(Tensor()));
-  return all;
-}
-
-Tensor multiply_packed(const Tensor& x, const Optional& sizes, const std::vector<Optional>& weights,
-                       const Format& format) {
-  Tensors inputs = or_undefined(weights);
-  inputs.insert(inputs.end(), {x, sizes.value_or(Tensor())});
+Tensor multiply_packed(const Tensor& x, const Optional& sizes, const Tensor& codes,
+                       const Tensor& scales, const Optional& offsets, const Format& format,
+                       c10::ScalarType type) {
+  // Libraries keep these flat, or as wider integers.
+  for (const Tensor& stored : {codes, scales}) {
+    if (stored.is_privateuseone()) device::store_as(stored);
+  }
+  const Tensors inputs{codes, scales, offsets.value_or(Tensor()), x, sizes.value_or(Tensor())};
   return record("a quantised product", inputs, [&](const ir::Values& in) {
-    const ir::PackedMatmul product{in[4], packed_weights(in, format), in[5],
+    const ir::PackedMatmul product{in[3], packed_weights(in, format), in[4],
                                    ops::matmul_precision()};
-    return ir::Values{product.build()};
+    return ir::Values{ir::convert(product.build(), device::to_dtype(type))};
   })[0];
 }
 
-Tensor unpack(const std::vector<Optional>& weights, const Format& format, c10::ScalarType type) {
-  return record("dequantising", or_undefined(weights), [&](const ir::Values& in) {
+Tensor unpack(const Tensor& codes, const Tensor& scales, const Optional& offsets,
+              const Format& format, c10::ScalarType type) {
+  const Tensors inputs{codes, scales, offsets.value_or(Tensor())};
+  return record("dequantising", inputs, [&](const ir::Values& in) {
     return ir::Values{packed_weights(in, format).unpack(device::to_dtype(type))};
   })[0];
 }

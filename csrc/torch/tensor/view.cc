@@ -2,6 +2,7 @@
 
 #include "ir/build/math.h"
 #include "ir/build/strided.h"
+#include "runtime/executors/executor.h"
 #include "runtime/transfer.h"
 #include "torch/tensor/allocator.h"
 #include "torch/tensor/convert.h"
@@ -38,16 +39,16 @@ bool has_shape_of(const at::Tensor& tensor, const Value& x) {
   return std::ranges::equal(tensor.sizes(), x.shape());
 }
 
-// torch.load uploads a storage as plain bytes. Uploading it again in its real dtype, once, spares
-// every later program the conversion, for which a TPU would pad each element to a whole tile.
-Value retype_loaded_bytes(const at::Tensor& tensor, const Value& bytes, DType dtype) {
+// Uploading a buffer again in another type, once, spares every later program the conversion, for
+// which a TPU would pad each element to a whole tile.
+Value retype(const at::Tensor& tensor, const Value& stored, DType dtype) {
   runtime::Slot& slot = slot_of(tensor.storage());
-  std::vector<std::byte> host(bytes.numel());
-  runtime::download(bytes, host.data());
+  std::vector<std::byte> host(stored.bytes());
+  runtime::download(stored, host.data());
   const Dims shape =
-      covers_storage(tensor) ? stored_shape(tensor) : Dims{bytes.numel() / width(dtype)};
+      covers_storage(tensor) ? stored_shape(tensor) : Dims{stored.bytes() / width(dtype)};
   Value typed = runtime::upload(slot.device(), host.data(), dtype, shape);
-  slot.replace(bytes, typed);
+  slot.replace(stored, typed);
   return typed;
 }
 
@@ -61,10 +62,11 @@ Value contents(const at::Tensor& tensor, Value stored, DType dtype) {
   }
   if (!stored) return zeros({count}, dtype);
   if (stored.dtype() == dtype) return stored;
+  // torch.load uploads a storage as plain bytes.
   if (stored.dtype() == DType::U8 && stored.shape() == Dims{count * width(dtype)} &&
       dtype != DType::Bool && runtime::is_ready(stored) &&
       runtime::data_of(stored.node()).source == runtime::Data::Source::Host) {
-    return retype_loaded_bytes(tensor, stored, dtype);
+    return retype(tensor, stored, dtype);
   }
   return reinterpret(stored, dtype, count);
 }
@@ -178,6 +180,17 @@ void write(const at::Tensor& tensor, const Value& value) {
     updated = update(before, flatten(reinterpret(updated, DType::U8, updated.bytes())), {0});
   }
   Operation::write(tensor, std::move(updated), /*is_whole=*/false);
+}
+
+void store_as(const at::Tensor& tensor) {
+  const runtime::Executor& executor = runtime::Executor::current();
+  if (!executor.runs_what_is_recorded || executor.is_dry || !covers_storage(tensor)) return;
+  const Value stored = slot_of(tensor.storage()).get();
+  const DType dtype = to_dtype(tensor.scalar_type());
+  if (stored && runtime::is_ready(stored) && stored.bytes() == storage_bytes(tensor) &&
+      (stored.dtype() != dtype || stored.shape() != stored_shape(tensor))) {
+    retype(tensor, stored, dtype);
+  }
 }
 
 at::Tensor to_tensor(const Value& value, c10::DeviceIndex device) {

@@ -14,6 +14,9 @@ ir::Value read(const at::Tensor& tensor, ir::DType dtype);
 // Converts and broadcasts `value` to the tensor.
 void write(const at::Tensor& tensor, const ir::Value& value);
 at::Tensor to_tensor(const ir::Value& value, c10::DeviceIndex device);
+// Has the storage keep its value in the type of `tensor`, if that covers it. It costs a trip
+// through the host, and so is for weights that will always be read through this view.
+void store_as(const at::Tensor& tensor);
 
 // The elements of storage from the tensor's first to its last, if it has any.
 int64_t extent(const at::Tensor& tensor);

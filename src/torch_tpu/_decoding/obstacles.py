@@ -15,7 +15,8 @@ from torch.utils._device import DeviceContext
 from torch_tpu import _C
 from torch_tpu._api.execution import EagerMode, get_eager_mode
 
-_LIBRARIES = {"torch", "torch_tpu", "transformers", "huggingface_hub", "kernels", "peft", "torchao"}
+_LIBRARIES = {"torch", "torch_tpu", "transformers", "huggingface_hub", "kernels", "peft"}
+_LIBRARIES |= {"torchao", "bitsandbytes", "compressed_tensors"}
 
 
 def _is_library(name: str | None) -> bool:

@@ -1,5 +1,6 @@
 """The steps that `torch-tpu plan` plans: decoding with, or training, a model of Transformers."""
 
+import copy
 import dataclasses
 import json
 import math
@@ -14,7 +15,7 @@ from transformers.distributed import DistributedConfig
 from transformers.initialization import no_tie_weights
 
 from torch_tpu import _C
-from torch_tpu._planner import stand_ins
+from torch_tpu._planner import quantization, stand_ins
 from torch_tpu._planner.planning import Job
 from torch_tpu._planner.targets import Target
 
@@ -43,6 +44,8 @@ def load_config(name: str) -> Any:
         raise ValueError(f"cannot read the configuration of {name}: {error}") from error
     if type(text := config.get_text_config(decoder=True)) in hf.MODEL_FOR_CAUSAL_LM_MAPPING:
         text.dtype = text.dtype or config.dtype
+        if hasattr(config, "quantization_config"):
+            text.quantization_config = config.quantization_config
         return text
     if type(config) not in hf.MODEL_FOR_CAUSAL_LM_MAPPING:
         raise ValueError(
@@ -127,8 +130,13 @@ class Request:
 
     def _build_model(self, layout: Layout) -> Any:
         # In the order of from_pretrained, which ties weights once they are sharded.
+        quantizer = quantization.find_quantizer(config := copy.deepcopy(self.config))
+        if quantizer and self.train:
+            raise ValueError(f"{self.name} is quantised, so its weights cannot be trained")
         with torch.device("meta"), no_tie_weights():
-            model = hf.AutoModelForCausalLM.from_config(self.config, dtype=self.dtype)
+            model = hf.AutoModelForCausalLM.from_config(config, dtype=self.dtype)
+        if quantizer:
+            quantizer.preprocess_model(model, dtype=self.dtype, device_map={"": "tpu"})
         model.train(self.train)
         if self.checkpointing:
             model.gradient_checkpointing_enable()
@@ -143,10 +151,12 @@ class Request:
             )
             _, _, mesh = model.prepare_distribute_model(sharding)
             model = model.maybe_distribute_model(model, sharding, mesh)
-        model.to_empty(device="tpu")
+        if quantizer:
+            quantization.pack_weights(model, quantizer)
+        model._apply(lambda x: x if x.device.type == "tpu" else torch.empty_like(x, device="tpu"))
         model.tie_weights()
-        for tensor in (*model.parameters(), *model.buffers()):
-            _C.make_unknown(stand_ins.local(tensor))
+        for tensor in stand_ins.plain_tensors((*model.parameters(), *model.buffers())):
+            _C.make_unknown(tensor)
         return model
 
     def _prepare(self, layout: Layout) -> tuple[Any, ...]:

@@ -51,12 +51,24 @@ def copy_to_device(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
     return copy.deepcopy(arguments, {id(x): _stand_in(x) for x in tensors})
 
 
-def local(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+def plain_tensors(things: Iterable[object]) -> Iterator[torch.Tensor]:
+    """Those among `things`, and those that hold the shards, codes and scales of the others."""
+    for x in things:
+        if isinstance(x, DTensor):
+            yield from plain_tensors([x._local_tensor])
+        elif isinstance(x, torch.Tensor) and hasattr(x, "__tensor_flatten__"):
+            yield from plain_tensors(getattr(x, name) for name in x.__tensor_flatten__()[0])
+        elif isinstance(x, torch.Tensor):
+            yield x
+            # Where bitsandbytes keeps its scales.
+            state = getattr(x, "quant_state", None)
+            yield from plain_tensors([getattr(x, "SCB", None)])
+            for each in filter(None, (state, getattr(state, "state2", None))):
+                yield from plain_tensors([each.absmax, each.code])
 
 
 def bytes_on_device(things: Iterable[object]) -> int:
     """Of the tensors among `things`. Those that share memory count once."""
-    tensors = (local(x) for x in things if isinstance(x, torch.Tensor))
+    tensors = plain_tensors(things)
     storages = (x.untyped_storage() for x in tensors if x.device.type == "tpu")
     return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())

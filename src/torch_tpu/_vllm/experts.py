@@ -12,6 +12,8 @@ from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import (
     UnquantizedFusedMoEMethod,
 )
 
+from torch_tpu._experts import by_expert
+
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
     "gelu": functional.gelu,
@@ -58,21 +60,20 @@ class Experts(UnquantizedFusedMoEMethod):
 
     def apply_monolithic(self, layer: Any, x: Tensor, router_logits: Tensor, **_: Any) -> Tensor:
         weights, chosen = _route(layer, x, router_logits)
-        expert, order = chosen.flatten().sort()
-        numbers = torch.arange(len(layer.w2_weight), device=x.device)
-        ends = (expert <= numbers[:, None]).sum(1, dtype=torch.int32)
 
-        def times(rows: Tensor, name: str) -> Tensor:
-            product = torch._grouped_mm(rows, getattr(layer, f"{name}_weight").mT, ends)
-            return (
-                product + getattr(layer, f"{name}_bias")[expert] if self.moe.has_bias else product
-            )
+        def compute(rows: Tensor, expert: Tensor, sizes: Tensor) -> Tensor:
+            ends = sizes.cumsum(0, dtype=torch.int32)
 
-        rows, weights = x[order // layer.top_k], weights.flatten()[order, None]
+            def times(rows: Tensor, name: str) -> Tensor:
+                y = torch._grouped_mm(rows, getattr(layer, f"{name}_weight").mT, ends)
+                return y + getattr(layer, f"{name}_bias")[expert] if self.moe.has_bias else y
+
+            return times(_activate(layer, times(rows, "w13")), "w2")
+
+        count, weights = len(layer.w2_weight), weights[:, :, None]
         if layer.apply_router_weight_on_input:
-            rows, weights = (rows * weights).to(x.dtype), torch.ones_like(weights)
-        results = times(_activate(layer, times(rows, "w13")), "w2") * weights
-        return results[order.argsort()].unflatten(0, chosen.shape).sum(1).to(x.dtype)
+            return by_expert((x[:, None] * weights).to(x.dtype), chosen, count, compute).sum(1)
+        return (by_expert(x, chosen, count, compute) * weights).sum(1).to(x.dtype)
 
 
 @functools.cache

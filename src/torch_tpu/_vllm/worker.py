@@ -54,6 +54,10 @@ class Worker(WorkerBase):
         self.device = torch.device("tpu")
         set_random_seed(self.model_config.seed)
         experts.register()
+        if self.vllm_config.quant_config is not None:
+            from torch_tpu._vllm import quantization
+
+            quantization.register()
 
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
         # vLLM copies a checkpoint into its weights piece by piece, and each would be a program.

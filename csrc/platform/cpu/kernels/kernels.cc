@@ -154,23 +154,25 @@ void attend_to_pages(const Call& in) {
 }
 
 void packed_matmul(const Call& in) {
-  enum : uint8_t { kBits = 4, kGroup, kBlockRows, kHighFirst, kOffsets, kCodeBook, kRagged };
+  enum : uint8_t { kBits = 4, kGroup, kBlockRows, kHighFirst, kOffsets, kRagged, kCodeBook };
+  std::array<float, 16> book{};
+  for (int i = 0; in.flag(kCodeBook) && i < 16; ++i)
+    book[i] = std::bit_cast<float>(static_cast<int32_t>(in.setting(kCodeBook + 1 + i)));
   const auto elements = [&](int64_t i) { return Elements{in[i].data, in.dtype(i)}; };
   const Buffer result = in.result();
-  const PackedProduct product{
-      .x = elements(0),
-      .codes = elements(1),
-      .scales = elements(2),
-      .offsets = in.flag(kOffsets) ? elements(3) : Elements(),
-      .code_book = in.flag(kCodeBook) ? in[3 + in.setting(kOffsets)].as<float>() : nullptr,
-      .result = result.as<float>(),
-      .rows = result.size(0),
-      .depth = in[0].size(1),
-      .columns = result.size(1),
-      .bits = in.setting(kBits),
-      .group = in.setting(kGroup),
-      .block_rows = in.setting(kBlockRows),
-      .high_first = in.flag(kHighFirst)};
+  const PackedProduct product{.x = elements(0),
+                              .codes = elements(1),
+                              .scales = elements(2),
+                              .offsets = in.flag(kOffsets) ? elements(3) : Elements(),
+                              .code_book = in.flag(kCodeBook) ? book.data() : nullptr,
+                              .result = result.as<float>(),
+                              .rows = result.size(0),
+                              .depth = in[0].size(1),
+                              .columns = result.size(1),
+                              .bits = in.setting(kBits),
+                              .group = in.setting(kGroup),
+                              .block_rows = in.setting(kBlockRows),
+                              .high_first = in.flag(kHighFirst)};
   in.flag(kRagged) ? multiply_packed_groups(product, in[2].size(1) * in[2].size(2),
                                             in[in.count() - 1].integers())
                    : vector_kernels().multiply_packed(product);

@@ -28,12 +28,14 @@ Floats pick(Floats x, Ints index) {
 
 // Each of these gives the numbers of the codes at one place of the words.
 
-// Codes of 4 bits count from -8.
 template <int kBits>
 struct Integers {
   static constexpr int kCodes = 32 / kBits;
+  // The highest bit of each code, if they are unsigned.
+  uint32_t flipped;
+
   Floats operator()(Ints words, int place) const {
-    if constexpr (kBits == 4) words ^= static_cast<int32_t>(0x88888888);
+    words ^= static_cast<int32_t>(flipped);
     return __builtin_convertvector(shift_left(words, 32 - kBits * (place + 1)) >> (32 - kBits),
                                    Floats);
   }
@@ -279,17 +281,19 @@ class Multiplier {
 
 void multiply_packed(const PackedProduct& p) {
   const auto run = [&](auto decode) { Multiplier(p, decode).run(); };
-  if (p.codes.dtype == ir::DType::S8) return run(Integers<8>());
+  const bool is_unsigned = p.codes.dtype == ir::DType::U8;
   if (p.codes.dtype == ir::DType::F8E4M3FN) return run(Float8s<Float8E4M3>());
   if (p.codes.dtype == ir::DType::F8E5M2) return run(Float8s<Float8E5M2>());
+  if (p.bits == 8) return run(Integers<8>{is_unsigned ? 0x80808080 : 0});
   // Where the book fits into one register, looking up is the faster way for integers too.
   if constexpr (kLanes < 16) {
-    if (p.code_book == nullptr) return run(Integers<4>());
+    if (p.code_book == nullptr) return run(Integers<4>{is_unsigned ? 0x88888888 : 0});
   }
   CodeBook book{};
-  for (int i = 0; i < 16; ++i)
-    book.parts[i / kLanes][i % kLanes] =
-        p.code_book == nullptr ? static_cast<float>(i - 8) : p.code_book[i];
+  for (int i = 0; i < 16; ++i) {
+    const auto integer = static_cast<float>((is_unsigned ? i : i ^ 8) - 8);
+    book.parts[i / kLanes][i % kLanes] = p.code_book == nullptr ? integer : p.code_book[i];
+  }
   run(book);
 }
 

@@ -1,0 +1,1 @@
+"""Runs the quantised layers of other libraries as packed products. It has no format of its own."""
