@@ -41,15 +41,13 @@ def by_torchao(config: Any) -> Callable[[Any], None]:
 
 
 def to_nf4(model: Any) -> None:
-    import bitsandbytes
+    from bitsandbytes.nn.modules import Linear4bit, Params4bit
 
     for name, layer in list(model.named_modules()):
         if isinstance(layer, torch.nn.Linear):
             with torch.device("meta"):
-                packed: Any = bitsandbytes.nn.Linear4bit(
-                    layer.in_features, layer.out_features, False
-                )
-            packed.weight = bitsandbytes.nn.Params4bit(
+                packed: Any = Linear4bit(layer.in_features, layer.out_features, False)
+            packed.weight = Params4bit(
                 layer.weight.data, compress_statistics=False, quant_type="nf4"
             )
             model.set_submodule(name, packed.to("tpu"))
@@ -111,15 +109,12 @@ def compare_times(names: list[str], rounds: int) -> None:
     times = {
         name: ((long - short) / TOKENS, prompt) for name, (short, long, prompt) in best.items()
     }
-    print(
-        f"| Weights | A token, ms | Ratio | A prompt of {PROMPT}, ms | Ratio |\n|---|---|---|---|---|"
-    )
+    print(f"| Weights | A token, ms | Ratio | A prompt of {PROMPT}, ms | Ratio |")
+    print("|---" * 5 + "|")
     for name, (token, prompt) in times.items():
         ratios = token / times[names[0]][0], prompt / times[names[0]][1]
-        print(
-            f"| {name} | {token * 1e3:.1f} | {ratios[0]:.2f} | {prompt * 1e3:.0f} | {ratios[1]:.2f} |",
-            flush=True,
-        )
+        cells = f"{token * 1e3:.1f} | {ratios[0]:.2f} | {prompt * 1e3:.0f} | {ratios[1]:.2f}"
+        print(f"| {name} | {cells} |", flush=True)
     if shutil.which("llama-bench"):
         time_llama_cpp(plain)
 

@@ -164,6 +164,30 @@ def threads(rounds: int) -> Run:
     return run
 
 
+def batching(waves: int) -> Run:
+    """Waves of twelve requests through Transformers' continuous batching."""
+    import transformers as hf
+
+    model, draw = language_model(2).eval(), random.Random(1)
+
+    def run() -> Tensor:
+        with model.continuous_batching_context_manager(
+            generation_config=hf.GenerationConfig(eos_token_id=-1, pad_token_id=0),
+            continuous_batching_config=hf.ContinuousBatchingConfig(
+                num_blocks=32, max_batch_tokens=128
+            ),
+        ) as manager:
+            for _ in range(waves):
+                for _ in range(12):
+                    prompt = [draw.randrange(3, 512) for _ in range(draw.randint(5, 200))]
+                    manager.add_request(prompt, max_new_tokens=draw.randint(4, 30))
+                for _ in range(12):
+                    manager.get_result()
+        return torch.zeros(())
+
+    return run
+
+
 SIZES: dict[Callable[[int], Run], tuple[int, ...]] = {
     generate: (4, 32),
     train: (4, 32, 128),
@@ -175,6 +199,7 @@ SIZES: dict[Callable[[int], Run], tuple[int, ...]] = {
     unrepeated: (2000, 20000),
     evaluate: (30, 300),
     threads: (3,),
+    batching: (4, 7),
 }
 KINDS = {kind.__name__: kind for kind in SIZES}
 

@@ -101,3 +101,14 @@ def test_a_library_that_has_changed_still_imports(version, import_library):
 def test_a_version_from_before_the_feature_is_passed_over(version, count, import_library):
     module, warned = import_library("answer = 1", version, is_new=True)
     assert module.answer == 1 and len(warned) == count
+
+
+def test_a_library_that_is_the_first_to_import_torch_is_patched_when_it_is_whole(import_library):
+    source = """if True:
+        from torch_tpu import _patches
+        _patches.install.__wrapped__()
+        get_current_device_type = lambda: ("tpu", "NO")
+    """
+    module, warned = import_library(source, "2")
+    assert module.get_current_device_type() == ("tpu", "MULTI_GPU") and not warned
+    assert type(module.__spec__) is importlib.machinery.ModuleSpec

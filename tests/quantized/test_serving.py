@@ -15,16 +15,17 @@ def test_a_checkpoint_is_served(name, tmp_path):
     # vLLM leaves the activations as they are.
     reference = with_weights(model, reference, lambda layer: layer.weight)
     cache = "fp8" if name == "FP8" else "auto"
-    arguments = (
-        f"--dtype float32 --max-num-seqs 2 --max-num-batched-tokens 4 --kv-cache-dtype {cache}"
-    )
+    # vLLM refuses float32 for this format.
+    dtype = "bfloat16" if name == "fine-grained-fp8" else "float32"
+    arguments = f"--dtype {dtype} --max-num-seqs 2 --max-num-batched-tokens 4"
+    arguments += f" --kv-cache-dtype {cache}"
     with servers.serving(tmp_path, tmp_path, arguments) as server:
         choice = server.complete(prompt := list(range(9, 40)), logprobs=0, echo=True)
         assert server.metrics()["cpu_fallbacks"] == 0
     tokens = torch.tensor(prompt + choice["token_ids"])
     scores = reference(tokens[None]).logits[0, :-1].log_softmax(1).gather(1, tokens[1:, None])
-    # A float8 has four significant bits.
-    tolerance = 0.15 if cache == "fp8" else 1e-3
+    # A float8 has four significant bits, and a bfloat16 eight.
+    tolerance = 0.15 if cache == "fp8" else 0.05 if dtype == "bfloat16" else 1e-3
     assert choice["logprobs"]["token_logprobs"][1:] == pytest.approx(
         scores[:, 0].tolist(), abs=tolerance
     )

@@ -85,14 +85,14 @@ def attention(given: dict[str, Any], window: int, exact: int) -> list[Any]:
         contracted = (((1,), (axis,)), ((), ()))
         return lax.dot_general(a.astype(b.dtype), b, contracted, precision, jnp.float32)
 
-    def kernel(_: Any, found: _Segments, factors: Any, *refs: Any) -> None:
+    def kernel(_table: Any, found: _Segments, factors: Any, *refs: Any) -> None:
         queries, owners, positions, sinks, held, output, peaks, totals, sums = refs
         step = pl.program_id(0)
         segment = found.find(step)
         before = found.find(jnp.maximum(step - 1, 0))
 
         @pl.when((step == 0) | (found.tile[before] != found.tile[segment]))
-        def _() -> None:
+        def _start() -> None:
             peaks[...] = sinks[...]
             totals[...] = jnp.where(sinks[...] == -jnp.inf, 0.0, 1.0)
             sums[...] = jnp.zeros(sums.shape, sums.dtype)
@@ -123,7 +123,7 @@ def attention(given: dict[str, Any], window: int, exact: int) -> list[Any]:
                 ref[head] = jnp.where(is_own, new, ref[head])
 
         @pl.when(step == found.last_step[segment])
-        def _() -> None:
+        def _finish() -> None:
             divisor = jnp.where(totals[...] == 0, 1.0, totals[...])
             output[...] = (sums[...] / divisor).astype(output.dtype)
 

@@ -51,9 +51,27 @@ class _Finder(importlib.abc.MetaPathFinder):
 _finder = _Finder()
 
 
+def _when_finished(spec: Any, adapt: Adapter) -> None:
+    """A library that is imported first runs us from its own `import torch`, before it has defined
+    anything. The import system clears a flag on its spec when it ends, and tells no one else."""
+
+    class Watched(type(spec)):  # type: ignore[misc]
+        def __setattr__(self, name: str, value: Any) -> None:
+            super().__setattr__(name, value)
+            if name == "_initializing" and not value:
+                object.__setattr__(self, "__class__", usual)
+                when_imported(self.name, adapt)
+
+    usual = next(kind for kind in type(spec).__mro__ if kind.__module__ != __name__)
+    spec.__class__ = Watched
+
+
 def when_imported(name: str, adapt: Adapter) -> None:
-    if sys.modules.get(name) is not None:
-        adapt(sys.modules[name])
+    if (module := sys.modules.get(name)) is not None:
+        if getattr(spec := getattr(module, "__spec__", None), "_initializing", False):
+            _when_finished(spec, adapt)
+        else:
+            adapt(module)
         return
     _finder.adapters.setdefault(name, []).append(adapt)
     if _finder not in sys.meta_path:

@@ -258,7 +258,7 @@ PATCHES = (
     Patch(
         module="compressed_tensors.quantization.lifecycle.forward",
         versions=("0.17.0", "0.17.0"),
-        reason="Each layer that rounds its input uploads the range of the codes, and reads it back.",
+        reason="Each layer that rounds its input uploads the range of its codes and reads it back.",
         function="libraries.quantization:keep_ranges_on_the_host",
         test="quantized/test_checkpoints.py::test_a_checkpoint_stays_packed_and_matches_its_weights",
         needs=("compute_dynamic_scales_and_zp",),

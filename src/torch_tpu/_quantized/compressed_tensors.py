@@ -1,8 +1,8 @@
-"""Keeps the layers of compressed-tensors compressed, where it would expand them at the first call."""
+"""Keeps packed the layers that compressed-tensors would expand at the first call."""
 
 import re
 import warnings
-from typing import Any
+from typing import Any, cast
 
 import torch
 from compressed_tensors.compressors import BaseCompressor, decompress_module
@@ -35,7 +35,8 @@ class PackedLinear(torch.nn.Linear):
     quantization_status: Any
 
     def _product(self, x: Tensor) -> Tensor:
-        given, held = self.quantization_scheme.weights, self._parameters
+        given = self.quantization_scheme.weights
+        held = cast(dict[str, Tensor], self._parameters)
         codes, scales, zeros = (held.get(f"weight_{x}") for x in ("packed", "scale", "zero_point"))
         assert scales is not None
         scales = scales.view(torch.float8_e8m0fnu) if scales.dtype == torch.uint8 else scales

@@ -20,7 +20,7 @@ def _weights(codes: Tensor, scales: Tensor, block: Block) -> Packed:
     return Packed.in_blocks(codes, scales, block)
 
 
-# These three stand for the Triton kernels of fine-grained FP8. They leave the activations unrounded.
+# These three stand for the Triton kernels of fine-grained FP8. They do not round the activations.
 
 
 def matmul(x: Tensor, codes: Tensor, scales: Tensor, block: Block, *_: Any, **__: Any) -> Tensor:

@@ -60,7 +60,7 @@ class PlainLayers(dict[int, Any]):
 def find_plain_layers(model: Any, tokens: int) -> PlainLayers | None:
     """Every layer has to attend, with no bias, to just what it has given to the cache."""
     given: list[tuple[Tensor, Tensor]] = []
-    is_plain = []
+    is_plain: list[bool] = []
 
     class Probe(caches.HookedDummyCache):
         def update(self, key: Tensor, value: Tensor, *rest: Any, **named: Any) -> Any:
@@ -108,7 +108,7 @@ def count_sectors(model: Any, layers: PlainLayers, config: Any) -> int:
 
 
 def _pages_of_a_request(text: Any, config: Any) -> int:
-    return math.ceil(getattr(text, "max_position_embeddings", 2048) / config.page_size)
+    return int(-(-getattr(text, "max_position_embeddings", 2048) // config.page_size))
 
 
 class _Sliding(caches.FullAttentionCacheAllocator):

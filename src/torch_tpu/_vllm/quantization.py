@@ -30,7 +30,8 @@ class PackedIntegers(linear.MPLinearKernel):
 
     def apply_weights(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
         bits, group = self.config.weight_type.size_bits, max(self.config.group_size, 0)
-        return packed_weights(*self._get_weight_params(layer), bits, group).linear(x, bias)
+        codes, scales, zeros = self._get_weight_params(layer)
+        return packed_weights(codes, scales, zeros, bits, group).linear(x, bias)
 
 
 def _for_each_row(weight_scale: Tensor, logical_widths: list[int]) -> Tensor:

@@ -138,7 +138,8 @@ class Runner:
         if any(request.params.bad_words_token_ids for request, _, _ in scheduled):
             self.latest.get_output()
 
-        output, rows, end = Output([request.name for request, _, _ in scheduled]), [], 0
+        output, end = Output([request.name for request, _, _ in scheduled]), 0
+        rows: list[Row] = []
         for request, count, drafts in scheduled:
             end, known = end + count, len(request.tokens)
             if request.prompt_scores is not None:

@@ -30,7 +30,7 @@ class Row(NamedTuple):
 
     request: Request
     # Of its hidden state in the step, and of itself in the request.
-    index: int
+    place: int
     position: int
     # What a grammar allows, as bits.
     allowed: np.ndarray | None = None
@@ -135,7 +135,7 @@ class Sampler:
 
     def choose(self, rows: Sequence[Row]) -> Tensor:
         """Gives the tokens, which are not there yet."""
-        self.compute_logits([row.index for row in rows])
+        self.compute_logits([row.place for row in rows])
         # A request that sits out a step gets its history anew from the host, which then knows it.
         present = {row.request for row in rows}
         self._histories = {k: row for k, row in self._histories.items() if k in present}

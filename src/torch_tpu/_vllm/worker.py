@@ -29,7 +29,7 @@ def _move_to_the_device(model: torch.nn.Module) -> None:
     """Unlike `to`, this keeps ties, and finds tensors that are plain attributes."""
     moved: dict[torch.Tensor, torch.Tensor] = {}
     for module in model.modules():
-        own = [module._parameters, module._buffers, vars(module)]
+        own: list[Any] = [module._parameters, module._buffers, vars(module)]
         for holder in [*own, getattr(getattr(module, "impl", None), "__dict__", {})]:
             for name, x in list(holder.items()):
                 if isinstance(x, torch.Tensor) and x.is_cpu and not name.endswith("_cpu"):

@@ -1,4 +1,4 @@
-"""Sends the quantised layers of libraries on "tpu" to _quantized/, which is imported when needed."""
+"""Sends libraries' quantised layers on "tpu" to _quantized/, which is imported when needed."""
 
 import functools
 import sys

@@ -17,12 +17,14 @@ inline Ints shift_left(Ints x, int count) {
 // With kFinite it has no infinities, and one NaN of each sign.
 template <class Bits, int kExponent, bool kFinite = false>
 struct NarrowFloat {
+  static constexpr int kWidth = 8 * sizeof(Bits), kMantissa = kWidth - 1 - kExponent;
+  static constexpr int kBias = (1 << (kExponent - 1)) - 1,
+                       kSpecialCodes = kFinite ? 1 : 1 << kMantissa;
   Bits bits;
 
   // From the highest bits of each lane. No step meets a subnormal float32, which XLA's threads
   // would take for zero.
   static Floats decode(Ints top) {
-    constexpr int kWidth = 8 * sizeof(Bits), kBias = (1 << (kExponent - 1)) - 1;
     constexpr int32_t kGreatest = ((1 << (kWidth - 1)) - 1) << (24 + kExponent - kWidth);
     constexpr int32_t kSpecial = kFinite ? kGreatest : ((1 << kExponent) - 1) << 23;
     constexpr float kLeastNormal = 1.F / (1 << (kBias - 1));

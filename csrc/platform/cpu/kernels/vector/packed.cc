@@ -26,7 +26,25 @@ Floats pick(Floats x, Ints index) {
 #endif
 }
 
-// Each of these gives the numbers of the codes at one place of the words.
+// Two bfloat16 in each lane. Halves round away from zero.
+Floats pair_of(Floats first, Floats second) {
+  const auto rounded = [](Floats x) { return reinterpret_cast<Words>(x) + 0x8000; };
+  return reinterpret_cast<Floats>(rounded(first) >> 16 | (rounded(second) & 0xffff0000));
+}
+
+using Shorts [[gnu::vector_size(4 * kLanes)]] = uint16_t;
+
+// Only where pairs are multiplied.
+Shorts pick(Shorts x, [[maybe_unused]] Shorts index) {
+#ifdef __AVX512F__
+  x = reinterpret_cast<Shorts>(_mm512_maskz_permutexvar_epi16(-1, reinterpret_cast<__m512i>(index),
+                                                              reinterpret_cast<__m512i>(x)));
+#endif
+  return x;
+}
+
+// Each of these gives the numbers of the codes at one place of the words. Its `pairs` are those at
+// that place of each half of the words, as bfloat16.
 
 template <int kBits>
 struct Integers {
@@ -39,6 +57,10 @@ struct Integers {
     return __builtin_convertvector(shift_left(words, 32 - kBits * (place + 1)) >> (32 - kBits),
                                    Floats);
   }
+  Floats pairs(Ints words, int place) const {
+    return reinterpret_cast<Floats>(reinterpret_cast<Words>((*this)(words, place)) >> 16 |
+                                    reinterpret_cast<Words>((*this)(words, place + kCodes / 2)));
+  }
 };
 
 template <class Format>
@@ -47,11 +69,31 @@ struct Float8s {
   Floats operator()(Ints words, int place) const {
     return Format::decode(shift_left(words, 24 - 8 * place));
   }
+
+  // Counting modulo 128, the codes that are not normal numbers come first, and are looked up.
+  static constexpr uint16_t kMantissa = Format::kMantissa, kSpecial = Format::kSpecialCodes;
+  static constexpr uint16_t kUnusual = kSpecial + (1 << kMantissa);
+  Shorts unusual = [] {
+    Shorts numbers{};
+    for (int i = 0; i < std::min<int>(kUnusual, 2 * kLanes); ++i)
+      numbers[i] =
+          reinterpret_cast<Words>(Format::decode(Ints{} + (((i - kSpecial) & 127) << 24)))[0] >> 16;
+    return numbers;
+  }();
+  Floats pairs(Ints words, int place) const {
+    constexpr uint16_t kRebias = ((127 - Format::kBias) << 7) - (kSpecial << (7 - kMantissa));
+    const auto halves = reinterpret_cast<Shorts>(words);
+    const Shorts code = ((place == 0 ? halves : halves >> 8) + kSpecial) & 127;
+    const Shorts size = code < kUnusual ? pick(unusual, code) : (code << (7 - kMantissa)) + kRebias;
+    return reinterpret_cast<Floats>(size | ((place == 0 ? halves << 8 : halves) & 0x8000));
+  }
 };
 
 struct CodeBook {
   static constexpr int kCodes = 8;
   std::array<Floats, 16 / kLanes> parts;
+  // The book twice, since a fifth bit of the index counts too.
+  Shorts narrow;
 
   Floats operator()(Ints words, int place) const {
     const Ints code = words >> 4 * place;
@@ -62,13 +104,10 @@ struct CodeBook {
     }
     return numbers;
   }
+  Floats pairs(Ints words, int place) const {
+    return reinterpret_cast<Floats>(pick(narrow, reinterpret_cast<Shorts>(words) >> 4 * place));
+  }
 };
-
-// Two bfloat16 in each lane. Halves round away from zero.
-Floats pair_of(Floats first, Floats second) {
-  const auto rounded = [](Floats x) { return reinterpret_cast<Words>(x) + 0x8000; };
-  return reinterpret_cast<Floats>(rounded(first) >> 16 | (rounded(second) & 0xffff0000));
-}
 
 template <class Decode>
 class Multiplier {
@@ -79,7 +118,8 @@ class Multiplier {
         words_(p.depth / kCodes),
         steps_(divide_up(words_, kLanes)),
         groups_(divide_up(p.depth, p.group)),
-        pairs_(p.rows > kFewRows && p.x.dtype == ir::DType::BF16 && can_multiply_pairs()),
+        pairs_(p.x.dtype == ir::DType::BF16 && can_multiply_pairs() &&
+               (p.rows > 1 || !std::same_as<Decode, Integers<8>>)),
         step_size_(kCodes * kLanes / (pairs_ ? 2 : 1)),
         x_(p.rows * steps_ * step_size_),
         group_sums_(p.rows * (groups_ + kLanes)) {
@@ -105,14 +145,15 @@ class Multiplier {
     const int64_t share = divide_up(p_.columns, thread_count());
     const int64_t width = round_up(divide_up(share, 1 + share * words_ / kTaskWords), kLanes);
     const auto task = [&](int64_t i) {
-      dot_columns(i * width, std::min((i + 1) * width, p_.columns));
+      const int64_t first = i * width, last = std::min(first + width, p_.columns);
+      pairs_ ? dot_columns<kLanes == 16>(first, last) : dot_columns<false>(first, last);
     };
     parallel_for(divide_up(p_.columns, width), task, p_.depth * p_.columns >= kLeastSharedWork);
   }
 
  private:
   static constexpr int kCodes = Decode::kCodes;
-  static constexpr int64_t kFewRows = 16, kPrefetchWords = 512;
+  static constexpr int64_t kFewRows = 12, kPrefetchWords = 512;
 
   // The groups of a step's lanes.
   struct Place {
@@ -160,7 +201,7 @@ class Multiplier {
   void store_step(const std::array<Floats, kCodes>& vectors, float* destination) const {
     if (!pairs_) return unroll<kCodes>([&](int i) { store(destination + i * kLanes, vectors[i]); });
     unroll<kCodes / 2>([&](int i) {
-      store(destination + i * kLanes, pair_of(vectors[2 * i], vectors[2 * i + 1]));
+      store(destination + i * kLanes, pair_of(vectors[i], vectors[i + kCodes / 2]));
     });
   }
 
@@ -193,25 +234,26 @@ class Multiplier {
     }
   }
 
-  template <int kRows>
+  template <int kRows, bool kPairs>
   [[gnu::flatten]] void dot_tile(const Factors& factors, int64_t row, int64_t column,
                                  int64_t columns) const {
     const Decode decode = decode_;
-    const int64_t stride = steps_ * kCodes * kLanes;
+    constexpr int kVectors = kPairs ? kCodes / 2 : kCodes;
+    const int64_t stride = steps_ * kVectors * kLanes;
     std::array<std::array<Floats, kLanes>, kRows> totals{};
     for (int64_t c = 0; c < columns; ++c) {
       const float *codes = codes_of(column + c), *scales = factors.scales(c);
       const float* x = x_.data() + row * stride;
       std::array<Floats, kRows> sums{};
-      for (int64_t step = 0; step < steps_; ++step, x += kCodes * kLanes) {
+      for (int64_t step = 0; step < steps_; ++step, x += kVectors * kLanes) {
         __builtin_prefetch(codes + step * kLanes + kPrefetchWords);
         const Ints words = words_at(codes, step);
-        std::array<Floats, kRows> parts;
-        unroll<kCodes>([&](int place) {
-          const Floats numbers = decode(words, place);
+        std::array<Floats, kRows> parts{};
+        unroll<kVectors>([&](int place) {
+          const Floats numbers = kPairs ? decode.pairs(words, place) : decode(words, place);
           unroll<kRows>([&](int r) {
-            const Floats product = numbers * load(x + r * stride + place * kLanes);
-            parts[r] = place == 0 ? product : parts[r] + product;
+            parts[r] =
+                multiply_add<kPairs>(numbers, load(x + r * stride + place * kLanes), parts[r]);
           });
         });
         const Floats scale = places_[step].of(scales);
@@ -231,14 +273,15 @@ class Multiplier {
             first_lanes(columns));
   }
 
+  template <bool kPairs>
   void dot_columns(int64_t first, int64_t last) const {
     Factors factors(p_, groups_, 0, groups_);
     for (int64_t column = first; column < last; column += kLanes) {
       const int64_t columns = std::min(kLanes, last - column);
       factors.fetch(column, columns);
       int64_t row = 0;
-      for (; row + 4 <= p_.rows; row += 4) dot_tile<4>(factors, row, column, columns);
-      for (; row < p_.rows; ++row) dot_tile<1>(factors, row, column, columns);
+      for (; row + 4 <= p_.rows; row += 4) dot_tile<4, kPairs>(factors, row, column, columns);
+      for (; row < p_.rows; ++row) dot_tile<1, kPairs>(factors, row, column, columns);
     }
   }
 
@@ -294,6 +337,8 @@ void multiply_packed(const PackedProduct& p) {
     const auto integer = static_cast<float>((is_unsigned ? i : i ^ 8) - 8);
     book.parts[i / kLanes][i % kLanes] = p.code_book == nullptr ? integer : p.code_book[i];
   }
+  for (int i = 0; i < 2 * kLanes; ++i)
+    book.narrow[i] = reinterpret_cast<Shorts>(pair_of(book.parts[0], Floats{}))[2 * (i % kLanes)];
   run(book);
 }
 
