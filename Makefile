@@ -10,7 +10,7 @@ CXX_FILES := $(shell find csrc tests -name '*.cc' -o -name '*.h')
 LIBTPU := $(shell grep -o 'libtpu==[0-9.]*' pyproject.toml)
 PYTEST := $(BIN)/python -m pytest -q -n $(JOBS) --dist loadfile
 
-.PHONY: setup demo serve test test-slow conformance compat fuzz replay sanitize lint format bench \
+.PHONY: setup demo serve test test-slow test-titan conformance compat fuzz replay sanitize lint format bench \
   bench-serving bench-quantized wheel test-packages clean
 
 setup: build/installed .venv/libtpu
@@ -58,10 +58,24 @@ serve: build/installed build/serve/ready
 	@exec build/serve/bin/python tools/serve.py --model="$$SERVE_MODEL" --port="$$SERVE_PORT" --args="$$SERVE_ARGS"
 
 test: setup build/serve/ready lint
-	$(PYTEST) -m 'not slow'
+	$(PYTEST) -m 'not slow and not titan'
 
 test-slow: setup build/serve/ready
 	$(PYTEST) -m slow
+
+# torchtitan needs a newer torch than .venv has, and so a build of its own.
+build/titan/ready: requirements-titan.txt | .venv/ready
+	$(call layered_environment,.venv)
+	echo $(CURDIR)/.venv/lib/*/site-packages > $$(echo $(@D)/lib/*/site-packages)/layers.pth
+	$(@D)/bin/python -m pip install --quiet --no-compile torch==2.14.1 || { rm $@; false; }
+
+build/titan/installed: build/titan/ready pyproject.toml CMakeLists.txt $(CXX_FILES)
+	TORCH_DEVICE_BACKEND_AUTOLOAD=0 CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) $(@D)/bin/python -m pip install \
+	  --quiet --no-build-isolation --no-deps -e . --config-settings build-dir=$(@D)/cmake
+	touch $@
+
+test-titan: setup build/titan/installed
+	$(BIN)/python -m pytest -q -m titan tests/collectives
 
 # Results are kept until the next build, so an interrupted run goes on.
 conformance: setup

@@ -20,6 +20,11 @@ std::shared_ptr<Group> Groups::find(int64_t id) {
   return group;
 }
 
+bool Groups::has_world() {
+  const std::scoped_lock lock(mutex_);
+  return !groups_[kWorld].expired();
+}
+
 int Group::next_launch_id(const ir::Numbers& devices) {
   const std::scoped_lock lock(mutex_);
   return static_cast<int>(Hash().add(id_).add_all(devices).add(++launches_[devices]).word() >> 34) +

@@ -1,6 +1,7 @@
 // Ranks that exchange values. csrc/torch/c10d implements the talk between their hosts.
 #pragma once
 
+#include <atomic>
 #include <map>
 #include <span>
 
@@ -24,14 +25,19 @@ class Group {
   virtual bool is_local() const = 0;
   // Waits until that member has started its runtime.
   virtual int64_t device_id(int rank) = 0;
-  // What each member gave. All give equally many numbers.
+  // What each member gave. All give equally many numbers. This never waits for a device.
   virtual std::vector<ir::Numbers> share(const ir::Numbers& numbers) = 0;
+  // Takes part in a `share` of the others, and does not wait for them.
+  virtual void post(const ir::Numbers& numbers) = 0;
   // Does a collective in host memory.
   virtual void carry(const ir::Collective& collective, ir::DType dtype,
                      std::span<const std::byte> operand, std::span<std::byte> result) = 0;
 
   // Counts the launches on some devices, which each of their ranks counts alike.
   int next_launch_id(const ir::Numbers& devices);
+
+  // Whether an offer that was declined has stood for this rank's next post; see agreement.h.
+  std::atomic<bool> has_posted{false};
 
  private:
   int64_t id_;
@@ -48,6 +54,7 @@ class Groups {
   // Both throw if it has been destroyed.
   std::shared_ptr<Group> find(int64_t id);
   std::shared_ptr<Group> world() { return find(kWorld); }
+  bool has_world();
 
  private:
   static constexpr int64_t kWorld = 0;

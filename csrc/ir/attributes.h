@@ -226,8 +226,10 @@ struct Result {
 struct Attention {
   int64_t behind, ahead;
   Precision precision;
-  bool has_bias, has_key_count, has_segments, is_gradient;
-  TPU_FIELDS(behind, ahead, precision, has_bias, has_key_count, has_segments, is_gradient)
+  bool has_bias, has_key_count, has_dropout, has_positions, has_segments;
+  bool is_gradient, has_bias_grad;
+  TPU_FIELDS(behind, ahead, precision, has_bias, has_key_count, has_dropout, has_positions,
+             has_segments, is_gradient, has_bias_grad)
 };
 
 // See ir::PagedAttention.

@@ -14,7 +14,7 @@ double attention_flops(const Node& node, int64_t result) {
   }
   // The depths of the products that each result adds.
   const int64_t key = in.key.size(3), value = in.value.size(3);
-  const Dims depths = in.output_grad ? Dims{value + key, key, value} : Dims{key + value, 0};
+  const Dims depths = in.output_grad ? Dims{value + key, key, value, 0} : Dims{key + value, 0};
   return 2.0 * static_cast<double>(in.query.size(0) * in.query.size(1) * pairs) *
          static_cast<double>(depths[result]);
 }

@@ -6,7 +6,11 @@ namespace tpu::ir {
 namespace {
 
 std::vector<Type> attention_types(const Node& node) {
-  if (node.as<attr::Attention>().is_gradient) return types_of(node.operands.slice(0, 3));
+  if (const auto& form = node.as<attr::Attention>(); form.is_gradient) {
+    Values inputs = node.operands.slice(0, 3);
+    if (form.has_bias_grad) inputs.push_back(node.operands[4]);
+    return types_of(inputs);
+  }
   const Value &query = node.operands[0], &value = node.operands[2];
   const Dims rows = query.shape().slice(0, 3);
   return {{query.dtype(), {rows[0], rows[1], rows[2], value.size(3)}}, {wide(query.dtype()), rows}};

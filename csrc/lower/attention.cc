@@ -34,8 +34,9 @@ class Tile {
     const auto keep = [&](const Value& visible) { x = where(visible, x, lowest(x.dtype())); };
     if (in_.bias) x = x + convert(in_.bias, x.dtype());
     if (in_.key_count) keep(columns(x) < in_.key_count);
-    if (in_.ahead != Attention::kUnlimited) keep(columns(x) <= rows(x) + integer(in_.ahead));
-    if (in_.behind != Attention::kUnlimited) keep(rows(x) <= columns(x) + integer(in_.behind));
+    const Value own = in_.positions ? broadcast(in_.positions, x.shape(), {0, 2}) : rows(x);
+    if (in_.ahead != Attention::kUnlimited) keep(columns(x) <= own + integer(in_.ahead));
+    if (in_.behind != Attention::kUnlimited) keep(own <= columns(x) + integer(in_.behind));
     if (in_.query_segments) {
       keep(broadcast(in_.query_segments, x.shape(), {0, 2}) ==
            broadcast(in_.key_segments, x.shape(), {0, 3}));
@@ -43,22 +44,51 @@ class Tile {
     return x;
   }
 
-  Value mix(const Value& weights) const { return times_keys(weights, in_.value); }
+  Value mix(const Value& weights) const {
+    return times_keys(dropped(weights, dropout_factors(weights)), in_.value);
+  }
 
-  // This tile's share of the gradients of the query, the key and the value.
+  // This tile's share of the gradients of the query, the key, the value and perhaps the bias.
   Values gradients(const Value& scores) const {
     const Value weights = exp(scores - per_row(in_.log_sum_exp, scores));
-    const Value weights_grad = times_keys(in_.output_grad, swap_last_axes(in_.value));
+    const Value factors = dropout_factors(weights);
+    const Value weights_grad =
+        dropped(times_keys(in_.output_grad, swap_last_axes(in_.value)), factors);
     const Value expected = sum(widen(in_.output_grad) * widen(in_.output), {3});
-    const Value scores_grad = weights * (weights_grad - per_row(expected, scores)) * in_.scale;
+    const Value bias_grad = weights * (weights_grad - per_row(expected, scores));
+    const Value scores_grad = bias_grad * in_.scale;
     const auto over_rows = [&](const Value& a, const Value& b) {
       return matmul(swap_last_axes(grouped(a)), grouped(b), in_.precision);
     };
-    return {times_keys(scores_grad, in_.key), over_rows(scores_grad, in_.query),
-            over_rows(weights, in_.output_grad)};
+    Values shares{times_keys(scores_grad, in_.key), over_rows(scores_grad, in_.query),
+                  over_rows(dropped(weights, factors), in_.output_grad)};
+    if (in_.has_bias_grad) {
+      Dims repeated;
+      for (int64_t axis = 0; axis < 4; ++axis) {
+        if (in_.bias.size(axis) != scores.size(axis)) repeated.push_back(axis);
+      }
+      shares.push_back(reshape(sum(bias_grad, repeated), in_.bias.shape()));
+    }
+    return shares;
   }
 
  private:
+  static Value dropped(const Value& x, const Value& factors) { return factors ? x * factors : x; }
+
+  // The bits are those that torch/ops/draw.h gives to each position, and so are those of dropout.
+  Value dropout_factors(const Value& weights) const {
+    const auto& [key_low, key_high, keep, factor, heads, all_rows, all_columns] = in_.dropout;
+    if (!keep) return {};
+    const DType dtype = heads.dtype();
+    const Value plane = iota(weights.shape(), 0, dtype) * heads + iota(weights.shape(), 1, dtype);
+    const Value position = (plane * all_rows + convert(rows(weights), dtype)) * all_columns +
+                           convert(columns(weights), dtype);
+    const Value stream =
+        dtype == DType::U64 ? convert(position >> 32, DType::U32) : constant(0, DType::U32);
+    const Value bits = threefry(key_low, key_high, convert(position, DType::U32), stream);
+    return convert(convert(bits >> 8, DType::F32) * 0x1p-24 < keep, factor.dtype()) * factor;
+  }
+
   // The queries that share a key head are the rows of one product.
   Value grouped(const Value& x) const {
     const int64_t heads = in_.key.size(1);
@@ -122,10 +152,6 @@ Value with_part(const Value& x, const Value& part, const Value& start) {
   return dynamic_update(x, part, place_along(x, 2, start));
 }
 
-Value plus_part(const Value& x, const Value& part, const Value& start) {
-  return with_part(x, part_of(x, 2, start) + part, start);
-}
-
 // The last tile along an axis overlaps the one before it, so that nothing has to be padded.
 class Tiling {
  public:
@@ -144,16 +170,20 @@ class Tiling {
     for (Value* x : {&part.query, &part.output, &part.log_sum_exp, &part.output_grad})
       *x = part_of(*x, 2, top);
     for (Value* x : {&part.key, &part.value}) *x = part_of(*x, 2, left);
+    part.positions = part_of(in_.positions, 1, top);
     part.query_segments = part_of(in_.query_segments, 1, top);
     part.key_segments = part_of(in_.key_segments, 1, left);
     if (const Value& bias = in_.bias) {
-      const bool has_rows = bias.size(2) > 1, has_columns = bias.size(3) > 1;
-      part.bias = window_of(
-          bias,
-          {integer(0), integer(0), has_rows ? top : integer(0), has_columns ? left : integer(0)},
-          {bias.size(0), bias.size(1), has_rows ? kTile : 1, has_columns ? kTile : 1});
+      part.bias = window_of(bias, place_in_bias(row, column),
+                            {bias.size(0), bias.size(1), std::min(bias.size(2), kTile),
+                             std::min(bias.size(3), kTile)});
     }
     return {std::move(part), top, left};
+  }
+
+  Values place_in_bias(const Value& row, const Value& column) const {
+    return {integer(0), integer(0), in_.bias.size(2) > 1 ? first_row(row) : integer(0),
+            in_.bias.size(3) > 1 ? first_column(column) : integer(0)};
   }
 
   using Body = std::function<Values(const Value&, const Values&)>;
@@ -163,9 +193,19 @@ class Tiling {
   }
   Values each_visible_column(const Value& row, const Values& state, const Body& body) const {
     const Value top = first_row(row);
-    const Value keys = in_.key_count ? in_.key_count : integer(in_.key.size(2));
-    return steps(maximum(top - integer(in_.behind), 0),
-                 minimum(top + integer(kTile + in_.ahead), keys), state, body);
+    const Value own = part_of(in_.positions, 1, top);
+    Value first = maximum((own ? amin(own) : top) - integer(in_.behind), 0);
+    Value end = minimum((own ? amax(own) + 1 : top + integer(kTile)) + integer(in_.ahead),
+                        in_.key_count ? in_.key_count : integer(in_.key.size(2)));
+    if (const Value& theirs = in_.key_segments) {
+      const Value ours = part_of(in_.query_segments, 1, top);
+      const Value is_near = (theirs >= unreduce(amin(ours, {1}), theirs, {1})) &
+                            (theirs <= unreduce(amax(ours, {1}), theirs, {1}));
+      const Value column = iota(theirs.shape(), 1, DType::S32);
+      first = maximum(first, amin(where(is_near, column, end)));
+      end = minimum(end, amax(where(is_near, column + 1, 0)));
+    }
+    return steps(first, end, state, body);
   }
 
  private:
@@ -209,25 +249,34 @@ Values tiled_forward(const Attention& in) {
   return {convert(results[0], in.query.dtype()), results[1]};
 }
 
+Values in_own_dtypes(Values gradients, const Attention& in) {
+  for (int64_t i = 0; i < gradients.size(); ++i)
+    gradients[i] = convert(gradients[i], (i < 3 ? in.query : in.bias).dtype());
+  return gradients;
+}
+
 Values tiled_backward(const Attention& in) {
   const Tiling tiling(in);
-  const auto nothing = [](const Value& x) { return zeros(x.shape(), wide(x.dtype())); };
-  Values gradients = tiling.each_row(
-      {nothing(in.query), nothing(in.key), nothing(in.value)},
-      [&](const Value& row, const Values& done) {
-        return tiling.each_visible_column(
-            row, done, [&](const Value& column, const Values& so_far) -> Values {
-              const Tile tile = tiling.at(row, column);
-              const Value scores = tile.scores();
-              const Value unseen = (tile.rows(scores) >= row) & (tile.columns(scores) >= column);
-              const Values shares = tile.gradients(where(unseen, scores, lowest(scores.dtype())));
-              const Value left = tiling.first_column(column);
-              return {plus_part(so_far[0], shares[0], tiling.first_row(row)),
-                      plus_part(so_far[1], shares[1], left), plus_part(so_far[2], shares[2], left)};
-            });
-      });
-  for (Value& gradient : gradients) gradient = convert(gradient, in.query.dtype());
-  return gradients;
+  const auto nothing = [&](const Value& x) { return zeros(x.shape(), wide(in.query.dtype())); };
+  Values start{nothing(in.query), nothing(in.key), nothing(in.value)};
+  if (in.has_bias_grad) start.push_back(nothing(in.bias));
+  const Values gradients = tiling.each_row(start, [&](const Value& row, const Values& done) {
+    return tiling.each_visible_column(row, done, [&](const Value& column, const Values& so_far) {
+      const Tile tile = tiling.at(row, column);
+      const Value scores = tile.scores();
+      const Value unseen = (tile.rows(scores) >= row) & (tile.columns(scores) >= column);
+      Values sums = tile.gradients(where(unseen, scores, lowest(scores.dtype())));
+      for (int64_t i = 0; i < sums.size(); ++i) {
+        const Value along = i == 0 ? tiling.first_row(row) : tiling.first_column(column);
+        const Values place =
+            i < 3 ? place_along(sums[i], 2, along) : tiling.place_in_bias(row, column);
+        const Value before = dynamic_slice(so_far[i], place, sums[i].shape());
+        sums[i] = dynamic_update(so_far[i], before + sums[i], place);
+      }
+      return sums;
+    });
+  });
+  return in_own_dtypes(gradients, in);
 }
 
 }  // namespace
@@ -236,11 +285,7 @@ Value dense_attention(const Node& node, const Values& operands) {
   const Attention in = Attention::of(node, operands);
   const Tile tile(in, integer(0), integer(0));
   const Value scores = tile.scores();
-  if (in.output_grad) {
-    Values gradients = tile.gradients(scores);
-    for (Value& gradient : gradients) gradient = convert(gradient, in.query.dtype());
-    return tuple(gradients);
-  }
+  if (in.output_grad) return tuple(in_own_dtypes(tile.gradients(scores), in));
   const Value peak = finite_peak(amax(scores, {3}));
   const Value weights = exp(scores - per_row(peak, scores));
   const Value total = nonzero_total(sum(weights, {3}));

@@ -10,7 +10,7 @@ namespace tpu::lower {
 ir::Value dense_attention(const ir::Node& node, const ir::Values& operands);
 
 // Holds one tile of the scores at a time, and skips the tiles that no query sees. Gives the output
-// and the log-sum-exp, or else the three gradients.
+// and the log-sum-exp, or else the gradients.
 ir::Values tiled_attention(const ir::Attention& attention);
 
 // Whether it is worth tiling.

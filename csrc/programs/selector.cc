@@ -88,6 +88,13 @@ class ProgramSelector::Search {
   // From here on, a member of a family of loops goes by the history of that.
   ShapeHistory::Verdict judge_miss(const Hash& key) {
     member_ = selector_.families_.find(trace_);
+    // Where only offsets vary nothing is wasted, so an exact program would gain nothing.
+    const auto is_free = [&](const PaddedPtr& each) {
+      return std::ranges::max(each->padding.capacities) == 0 &&
+             each->padding.cover(trace_.numbers());
+    };
+    if (!member_ && std::ranges::any_of(history_->paddings(), is_free))
+      return ShapeHistory::Verdict::Pad;
     if (!member_) return history_->judge_miss(key, trace_.numbers(), is_slow_to_compile());
     history_ = selector_.history_of(member_->history);
     member_values_ = shapes::match(member_->pattern, trace_.numbers()).value_or(ir::Numbers());

@@ -44,6 +44,7 @@ class ProgramSelector {
   };
   Selection select(const Query& query);
 
+  PaddingMode padding_mode() const { return mode_; }
   void set_padding_mode(PaddingMode mode) { mode_ = mode; }
   void clear();
 

@@ -39,7 +39,8 @@ Value run_on_hosts(Device& device, Group& group, const Collective& collective, c
   std::vector<std::byte> operand(x.bytes()), result(type.bytes());
   // An error in the operand is raised where the result is read, so that no rank is left waiting.
   copy_to_host(x, operand.data());
-  Runtime::get().agreement.require_same(group, collective, x);
+  collectives::Agreement::require_same(group, collective, x);
+  Runtime::get().agreement.wait_for_hosts();
   group.carry(collective, x.dtype(), operand, result);
   return make_upload(device, result.data(), x.dtype(), type.shape());
 }
@@ -58,10 +59,26 @@ bool fusing() {
           Executor::current().is_dry);
 }
 
+bool may_capture_collectives() {
+  return fusing() || (!Executor::current().is_dry &&
+                      Runtime::get().backend().platform->capabilities().fuses_collectives);
+}
+
+std::optional<programs::Selection> agree(const shapes::Trace& trace,
+                                         const std::vector<bool>& donatable,
+                                         const pjrt::Options& flags, bool is_promised) {
+  Runtime& runtime = Runtime::get();
+  return runtime.agreement.select({trace, donatable, flags, is_promised,
+                                   runtime.backend().platform->capabilities().has_interconnect,
+                                   runtime.selector().padding_mode()},
+                                  runtime.cache());
+}
+
 Value run_alone(int index, Group& group, const Collective& collective, Value x) {
   x = computed(index, std::move(x));
   Device& device = Runtime::get().device(index);
   if (!has_interconnect(group)) return run_on_hosts(device, group, collective, x);
+  if (!Executor::current().is_dry) collectives::Agreement::announce(group, collective, x);
   const ir::Dims all = ir::all_axes(group.size());
   return Executor::current().exchange(device, group, {all.begin(), all.end()}, collective, x);
 }

@@ -1,11 +1,12 @@
 // Runs collectives.
 //
 // XLA merges and reorders the collectives of one program, so ranks whose programs differ could
-// deadlock. Each collective is therefore a program of its own, unless the user has promised that
-// all ranks run the same code; see collectives/agreement.h.
+// deadlock. Each collective is therefore a program of its own, unless the ranks have agreed on a
+// program; see collectives/agreement.h.
 #pragma once
 
 #include "collectives/group.h"
+#include "programs/selector.h"
 
 namespace tpu::runtime {
 
@@ -14,6 +15,14 @@ bool has_interconnect(const collectives::Group& group);
 
 // Whether collectives join the pending graph now. Some platforms cannot run them there.
 bool fusing();
+
+// Whether a compiled graph may capture its collectives: to run them so, or else to offer that.
+bool may_capture_collectives();
+// The program on which the ranks agree, for a trace with collectives. Nothing if they had not
+// promised to, and do not.
+std::optional<programs::Selection> agree(const shapes::Trace& trace,
+                                         const std::vector<bool>& donatable,
+                                         const pjrt::Options& flags, bool is_promised);
 
 // `x` should be the only reference in hand, so that the cut can donate.
 ir::Value run_alone(int index, collectives::Group& group, const ir::Collective& collective,

@@ -7,6 +7,7 @@
 #include "ir/build/checks.h"
 #include "ir/build/math.h"
 #include "ir/graph.h"
+#include "runtime/collective.h"
 #include "runtime/cut.h"
 #include "runtime/runtime.h"
 #include "shapes/close.h"
@@ -143,8 +144,15 @@ void Function::prepare() const {
   runtime.diagnostics.reports.deliver();
 }
 
+Function::Offer Function::offer() const {
+  if (trace_->collectives().empty() || fusing()) return {};
+  std::optional<programs::Selection> agreed =
+      agree(*trace_, donatable_, flags_, /*is_promised=*/false);
+  return {!agreed, std::move(agreed)};
+}
+
 DoubtPtr Function::call(const std::vector<Slot*>& arguments, const std::vector<Slot*>& results,
-                        const DoubtPtr& doubt) const {
+                        const DoubtPtr& doubt, const programs::Selection* agreed) const {
   Runtime& runtime = Runtime::get();
   for (const Slot* result : results) result->require_writable();
   std::vector<uint32_t> scalars = scalars_;
@@ -156,7 +164,7 @@ DoubtPtr Function::call(const std::vector<Slot*>& arguments, const std::vector<S
   if (trace_->size() == 0) return doubt;
   if (stop_word_ >= 0) scalars[stop_word_] = stops(doubt, runtime.errors.reports()) ? 1 : 0;
   LaunchPtr launched;
-  host::interruptibly([&] { launched = launch(arguments, results, scalars); });
+  host::interruptibly([&] { launched = launch(arguments, results, scalars, agreed); });
   runtime.diagnostics.reports.deliver();
   const size_t checks = trace_->checks().size();
   return checks == 0 ? doubt
@@ -164,7 +172,8 @@ DoubtPtr Function::call(const std::vector<Slot*>& arguments, const std::vector<S
 }
 
 LaunchPtr Function::launch(const std::vector<Slot*>& arguments, const std::vector<Slot*>& results,
-                           const std::vector<uint32_t>& scalars) const {
+                           const std::vector<uint32_t>& scalars,
+                           const programs::Selection* agreed) const {
   std::vector<Value> held;
   std::vector<const Node*> inputs;
   // The slots of the donatable inputs, and the places of those.
@@ -185,7 +194,7 @@ LaunchPtr Function::launch(const std::vector<Slot*>& arguments, const std::vecto
     donated.push_back(i);
   }
   Device& device = Runtime::get().device(device_);
-  const Request request{device, *trace_, inputs, donatable_, scalars, flags_, is_replay_};
+  const Request request{device, *trace_, inputs, donatable_, scalars, flags_, is_replay_, agreed};
   const std::unique_ptr<Prepared> prepared = Executor::current().prepare(request);
 
   Claim slots(device);

@@ -31,10 +31,18 @@ class Function {
   // to agree on it.
   void prepare() const;
 
+  // A graph with collectives is offered to the other ranks, unless they have promised to run it.
+  // If they accept, it must then be called with what this gives.
+  struct Offer {
+    bool is_declined = false;
+    std::optional<programs::Selection> agreed;
+  };
+  Offer offer() const;
+
   // Launches one program. The arguments must hold buffers of their placeholders' types. To errors
   // a call is one op: given the doubt of what it reads, this gives the doubt of what it writes.
   DoubtPtr call(const std::vector<Slot*>& arguments, const std::vector<Slot*>& results,
-                const DoubtPtr& doubt) const;
+                const DoubtPtr& doubt, const programs::Selection* agreed = nullptr) const;
 
  private:
   struct Key {
@@ -44,7 +52,7 @@ class Function {
   };
 
   LaunchPtr launch(const std::vector<Slot*>& arguments, const std::vector<Slot*>& results,
-                   const std::vector<uint32_t>& scalars) const;
+                   const std::vector<uint32_t>& scalars, const programs::Selection* agreed) const;
 
   int device_;
   pjrt::Options flags_;

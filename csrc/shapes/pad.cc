@@ -84,6 +84,8 @@ class Padder {
         return padded_paged_attention();
       case Op::PackedMatmul:
         return padded_packed_matmul();
+      case Op::Collective:
+        return padded_collective();
       default:
         throw CannotPad(str(node_.origin, " cannot be padded"));
     }
@@ -436,6 +438,35 @@ class Padder {
     // An index of -1 drops the update.
     operands[2] = axes_.mask(operands[2], shape_of(2), constant(-1, operands[2].dtype()));
     return same_op(std::move(operands));
+  }
+
+  // The ranks agree on the sizes of the operand but not on their factors, so it travels compact.
+  // Each rank's part of the first axis has equal room.
+  Value padded_collective() const {
+    using enum Collective::Kind;
+    const auto& collective = node_.as<Collective>();
+    const Term from = shape_of(0)[0], to = shape_[0];
+    Value x = axes_.compact(in_[0], shape_of(0));
+    if (collective.kind == AllReduce || !is_symbol(from))
+      return axes_.spread(exchange(collective, x), shape_);
+
+    const int64_t ranks = collective.size;
+    const int64_t room = collective.kind == AllGather       ? x.size(0)
+                         : collective.kind == ReduceScatter ? axes_.capacity(to)
+                                                            : (x.size(0) + ranks - 1) / ranks;
+    const Value stride = integer_constant(room, DType::S32);
+    const Value part = collective.kind == AllGather
+                           ? axes_.value(from)
+                           : axes_.value(from) / integer_constant(ranks, DType::S32);
+    if (collective.kind != AllGather) {
+      const Value slot = iota({ranks * room}, 0, DType::S32);
+      x = gather(x, {0}, {slot / stride * (part - stride) + slot});
+    }
+    x = exchange(collective, x);
+    if (collective.kind == ReduceScatter) return axes_.spread(x, shape_);
+    const Value row = axes_.positions(to);
+    return axes_.spread(gather(x, {0}, {row / part * (stride - part) + row}), shape_,
+                        remove_axes(all_axes(shape_.size()), {0}));
   }
 
   // Padded keys are left to the node, since a good kernel never reads them. Padding that the

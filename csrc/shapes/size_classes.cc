@@ -130,6 +130,8 @@ class Classes {
     tie(key.slice(0, 3), sizes(operands[2]));
     if (attention.has_bias) tie({query[0], query[1], query[2], key[2]}, sizes(operands[4]));
     const size_t end = operands.size() - (attention.is_gradient ? 3 : 0);
+    if (attention.has_positions)
+      tie({query[0], query[2]}, sizes(operands[end - (attention.has_segments ? 3 : 1)]));
     if (attention.has_segments) {
       tie({query[0], query[2]}, sizes(operands[end - 2]));
       tie({key[0], key[2]}, sizes(operands[end - 1]));
@@ -156,6 +158,8 @@ class Classes {
       tie(sizes(at), sizes(trace_.region(several, 1).results[index]));
     } else if (source.op == Op::Attention && !source.as<attr::Attention>().is_gradient) {
       tie(sizes(at), attention_output(several));
+    } else if (source.op == Op::Attention && index == 3) {
+      tie(sizes(at), sizes(trace_.operands(several)[4]));
     } else if (source.op != Op::Call) {
       tie(sizes(at), sizes(trace_.operands(several)[index]));
     }

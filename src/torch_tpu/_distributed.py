@@ -12,13 +12,15 @@ NAMES = ("tpu_dist", "tpu")
 
 def create_backend(options: Any, _: object = None) -> Any:
     place = options.group_rank, options.group_size
-    hosts: Any
-    if _C.in_dry_run():
-        hosts = FakeProcessGroup._create_internal(*place)
-    else:
-        # Its own, since a checkpoint may be saved through the group's Gloo from another thread.
-        hosts = dist.ProcessGroupGloo(PrefixStore("hosts/", options.store), *place, options.timeout)
-    return _C.create_backend(options.group_id, options.global_ranks_in_group, options.store, hosts)
+
+    def connect(purpose: str) -> Any:
+        if _C.in_dry_run():
+            return FakeProcessGroup._create_internal(*place)
+        return dist.ProcessGroupGloo(PrefixStore(purpose, options.store), *place, options.timeout)
+
+    # Our own, since a checkpoint may be saved through the group's Gloo from another thread.
+    hosts = connect("hosts/"), connect("talk/")
+    return _C.create_backend(options.group_id, options.global_ranks_in_group, options.store, *hosts)
 
 
 def register() -> None:

@@ -51,7 +51,20 @@ LIBRARIES = [
         "trainer_trains_one_model",
     )
 ]
-EVERYTHING = [*COLLECTIVES, *TRAINING, *LIBRARIES]
+FUSION = [
+    f"fusion.{name}"
+    for name in (
+        "compiled_graphs_fuse",
+        "a_rank_may_go_its_own_way",
+        "subgroups_fuse_alone",
+        "exchanged_sizes_are_padded",
+        "lengths_that_change_settle",
+    )
+]
+PARALLELISM = [
+    f"parallelism.{name}" for name in ("attention_on_dtensors", "context_parallel", "pipeline")
+]
+EVERYTHING = [*COLLECTIVES, *FUSION, *TRAINING, *PARALLELISM, *LIBRARIES]
 
 test_two_ranks = job_tests(2, EVERYTHING)
 test_four_ranks = job_tests(4, ["training.mesh_of_both"])
@@ -59,6 +72,10 @@ test_all_on_four_ranks = job_tests(
     4,
     [
         *EVERYTHING,
+        "parallelism.hybrid_sharding",
+        "parallelism.fsdp_with_experts",
+        "libraries.trainer_with_fsdp",
+        "libraries.lightning_with_ddp",
         "libraries.expert_parallel_training",
         "libraries.expert_parallel_with_the_kernel",
     ],

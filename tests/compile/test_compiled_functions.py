@@ -6,7 +6,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support import assert_settled, compare, counting, programs_built, run_python, to_host
-from torch.nn.attention import flex_attention as flex
 from torch.utils.checkpoint import checkpoint
 
 from torch_tpu._compile.schedule import Schedule
@@ -282,25 +281,6 @@ def test_a_custom_op_can_write():
         return y * x
 
     compare_compiled(function, torch.randn(4))
-
-
-@pytest.mark.filterwarnings("ignore:flex_attention called without")
-@pytest.mark.parametrize("compiler", [whole, lambda function: function], ids=["compiled", "eager"])
-def test_flex_attention(compiler):
-    def program(device, *inputs):
-        q, k, v, slopes = inputs = [x.detach().requires_grad_() for x in inputs]
-        if device == "cpu":
-            distance = torch.arange(32)[:, None] - torch.arange(32)
-            bias = (slopes[:, None, None] * distance).masked_fill(distance < 0, -torch.inf)
-            y = F.scaled_dot_product_attention(q, k, v, bias)
-        else:
-            mask = flex.create_block_mask(lambda b, h, i, j: i >= j, None, None, 32, 32, device)
-            y = compiler(flex.flex_attention)(
-                q, k, v, lambda s, b, h, i, j: s + slopes[h] * (i - j), mask
-            )
-        return y, torch.autograd.grad(y.sin().sum(), inputs)
-
-    compare(program, *torch.randn(3, 1, 2, 32, 16), torch.tensor([-0.1, -0.2]), atol=1e-4)
 
 
 @pytest.mark.parametrize("compiler", [whole, lambda function: function], ids=["compiled", "eager"])

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import EXACT, compare, to_host
+from support import EXACT, compare, counting, to_host
 
 
 def on_device(*tensors):
@@ -127,3 +127,17 @@ def test_the_slope_of_a_gamma_sample_of_a_large_shape():
     # In float64 these shapes are still summed, which is another method.
     summed = torch._standard_gamma_grad(*on_device(a[:2].double(), x[:2].double())).cpu()
     torch.testing.assert_close(actual, torch.cat([summed.float(), torch.ones(1, 5)]))
+
+
+def test_assigning_one_value_through_a_mask_reads_nothing():
+    def program(x, rows, row):
+        x[x > 1] = 1
+        x[rows, :] = row
+        x[:, rows[0]] = row[:2, None, None]
+        return x.index_put((rows,), row[0], accumulate=True)
+
+    inputs = torch.randn(2, 3, 4), torch.rand(2, 3) < 0.5, torch.randn(4)
+    with counting() as grown:
+        actual = program(*(x.to("tpu") for x in inputs))
+    assert grown["bytes_to_host"] == 0
+    torch.testing.assert_close(actual.cpu(), program(*inputs))

@@ -155,7 +155,7 @@ def accelerate_trains_one_model(rank, size):
     assert accelerator.gather(torch.tensor([rank], device="tpu")).tolist() == list(range(size))
 
 
-def trainer_trains_one_model(rank, size):
+def trainer_trains_one_model(rank, size, **options):
     model, tokens = tiny_models.llama(), tiny_models.tokens(4, 8)
     reference = tiny_models.llama()
     reference.load_state_dict(model.state_dict())
@@ -176,8 +176,40 @@ def trainer_trains_one_model(rank, size):
         lr_scheduler_type="constant",
         max_grad_norm=0,
         disable_tqdm=True,
+        **options,
     )
     samples = [{"input_ids": row, "labels": row} for row in tokens]
     hf.Trainer(model, arguments, train_dataset=samples).train()
     assert model.device.type == "tpu"
     assert_close(training.weights(model), training.weights(reference))
+
+
+def trainer_with_fsdp(rank, size):
+    from accelerate.state import AcceleratorState
+
+    AcceleratorState._reset_state()
+    trainer_trains_one_model(rank, size, fsdp=True, fsdp_config={"version": 2})
+
+
+def lightning_with_ddp(rank, size):
+    import lightning
+
+    class Task(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.model = training.network()
+
+        def training_step(self, x):
+            assert x.device.type == "tpu"
+            return (self.model(x) - x.sin()).square().mean()
+
+        def configure_optimizers(self):
+            return training.optimizer_of(self.model)
+
+    batches = [training.batch_of(number).chunk(size)[rank] for number in range(training.STEPS)]
+    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    trainer = lightning.Trainer(
+        accelerator="tpu", devices=size, strategy="ddp", max_epochs=1, **quiet
+    )
+    trainer.fit(task := Task(), iter(batches))
+    assert_close(training.weights(task.model), training.alone())

@@ -32,9 +32,12 @@ def optimizer_of(model):
     return torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9, foreach=False)
 
 
+def batch_of(number):
+    return torch.randn(16, 8, generator=torch.Generator().manual_seed(number))
+
+
 def step(model, optimizer, number, device, part=0, parts=1, region=contextlib.nullcontext):
-    batch = torch.randn(16, 8, generator=torch.Generator().manual_seed(number))
-    x = batch.chunk(parts)[part].to(device)
+    x = batch_of(number).chunk(parts)[part].to(device)
     with region():
         (model(x) - x.sin()).square().mean().backward()
         optimizer.step()

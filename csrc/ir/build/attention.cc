@@ -22,6 +22,9 @@ Values Attention::build() const {
     operands.push_back(bias);
   }
   if (key_count) operands.push_back(key_count);
+  if (const auto& [low, high, keep, factor, heads, rows, columns] = dropout; keep)
+    operands.append({low, high, keep, factor, heads, rows, columns});
+  if (positions) operands.push_back(positions);
   if (query_segments) {
     TPU_REQUIRE((query_segments.shape() == Dims{query.size(0), query.size(2)} &&
                  key_segments.shape() == Dims{key.size(0), key.size(2)}),
@@ -36,8 +39,11 @@ Values Attention::build() const {
                                       .precision = precision,
                                       .has_bias = static_cast<bool>(bias),
                                       .has_key_count = static_cast<bool>(key_count),
+                                      .has_dropout = static_cast<bool>(dropout.keep),
+                                      .has_positions = static_cast<bool>(positions),
                                       .has_segments = static_cast<bool>(query_segments),
-                                      .is_gradient = static_cast<bool>(output_grad)});
+                                      .is_gradient = static_cast<bool>(output_grad),
+                                      .has_bias_grad = has_bias_grad});
 }
 
 Attention Attention::of(const Node& node, const Values& operands) {
@@ -46,12 +52,18 @@ Attention Attention::of(const Node& node, const Values& operands) {
                       .key = operands[1],
                       .value = operands[2],
                       .scale = operands[3],
+                      .has_bias_grad = pattern.has_bias_grad,
                       .behind = pattern.behind,
                       .ahead = pattern.ahead,
                       .precision = pattern.precision};
   int64_t next = 4;
   if (pattern.has_bias) attention.bias = operands[next++];
   if (pattern.has_key_count) attention.key_count = operands[next++];
+  if (pattern.has_dropout) {
+    auto& [low, high, keep, factor, heads, rows, columns] = attention.dropout;
+    for (Value* x : {&low, &high, &keep, &factor, &heads, &rows, &columns}) *x = operands[next++];
+  }
+  if (pattern.has_positions) attention.positions = operands[next++];
   if (pattern.has_segments) {
     attention.query_segments = operands[next++];
     attention.key_segments = operands[next++];

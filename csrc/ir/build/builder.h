@@ -142,16 +142,28 @@ struct Attention {
   Value bias;  // Of rank 4, broadcast against the scores; optional.
   // How many keys there are, if the rest of the key, value and bias is padding; optional.
   Value key_count;
+  // Scalars, or none. The weights are dropped as if they were one tensor and it went through
+  // dropout, but the mask is drawn anew for each tile, forward and backward.
+  struct Dropout {
+    Value key_low, key_high;
+    // The probability of keeping a weight, and what those are multiplied by.
+    Value keep, factor;
+    // The sizes of the weights without padding.
+    Value heads, rows, columns;
+  } dropout;
+  // Of [batch, length]. Where each query lies among the keys, if not at its own index; optional.
+  Value positions;
   // Of [batch, length]. A query sees the keys of its own segment alone; optional.
   Value query_segments, key_segments;
   Value output, log_sum_exp, output_grad;  // For gradients only.
+  bool has_bias_grad = false;
   // Query i sees the keys from i - behind to i + ahead. Causal attention has nothing ahead.
   static constexpr int64_t kUnlimited = 1 << 30;
   int64_t behind = kUnlimited, ahead = kUnlimited;
   Precision precision = Precision::Highest;
 
   // Gives the output and the log-sum-exp of the scores; or, if there is an `output_grad`, the
-  // gradients of the query, the key and the value.
+  // gradients of the query, the key, the value and perhaps the bias.
   Values build() const;
   // Takes `node` apart again, with `operands` in place of its own.
   static Attention of(const Node& node, const Values& operands);

@@ -38,7 +38,7 @@ Value attention_output(const Node& node, const Value& several, bool saves_statis
   // The expansion that gives the statistics for a backward pass gives the output too.
   if (in.output_grad || node.as<attr::Result>().index != 0 || !kernels_read(in.query) ||
       in.key.numel() == 0 || (saves_statistics && in.query.size(2) > kFewQueries) ||
-      in.query_segments || in.behind != Attention::kUnlimited ||
+      in.query_segments || in.positions || in.dropout.keep || in.behind != Attention::kUnlimited ||
       (in.ahead != 0 && in.ahead != Attention::kUnlimited)) {
     return {};
   }

@@ -37,6 +37,7 @@ PallasKernels::Request flash_request(const Attention& in) {
                         {"key_count", in.key_count ? in.key_count
                                                    : integer_constant(in.key.size(2), DType::S32)},
                         {"bias", without_repeats(in.bias)},
+                        {"positions", in.positions},
                         {"query_segments", in.query_segments},
                         {"key_segments", in.key_segments},
                         {"output", in.output},
@@ -68,7 +69,8 @@ lower::Pass long_attention_pass(PallasKernels& kernels, bool for_tpu) {
   const auto rule = [&kernels, for_tpu](const Node& node, const Values& operands) {
     const Attention in = Attention::of(node, operands);
     if (!lower::is_long(in)) return Value();
-    const bool applies = kernels_take(in.key) && kernels_take(in.value);
+    const bool applies =
+        kernels_take(in.key) && kernels_take(in.value) && !in.dropout.keep && !in.has_bias_grad;
     const Values results = applies ? kernels.call(flash_request(in), for_tpu) : Values();
     return tuple(results.empty() ? lower::tiled_attention(in) : results);
   };

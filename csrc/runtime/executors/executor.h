@@ -10,6 +10,7 @@
 
 #include "collectives/group.h"
 #include "pjrt/plugin.h"
+#include "programs/selector.h"
 #include "runtime/launch.h"
 #include "shapes/trace.h"
 
@@ -30,6 +31,8 @@ struct Request {
   pjrt::Options flags;
   // Whether it is a graph that the user has captured, to replay it often.
   bool is_replay = false;
+  // Its program, if the ranks have agreed on one already.
+  const programs::Selection* agreed = nullptr;
 };
 
 // The nodes at some positions of a trace.

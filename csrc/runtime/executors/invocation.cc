@@ -2,6 +2,7 @@
 
 #include <bit>
 
+#include "runtime/collective.h"
 #include "runtime/repadding.h"
 #include "runtime/transfer.h"
 
@@ -35,9 +36,9 @@ programs::Selection Invocation::select() const {
   if (trace_.collectives().empty())
     return runtime_.selector().select({trace_, request_.donatable, request_.flags,
                                        request_.is_replay, [this] { return padding_of_inputs(); }});
-  return runtime_.agreement.select(trace_, request_.donatable, request_.flags,
-                                   runtime_.backend().platform->capabilities().has_interconnect,
-                                   runtime_.cache());
+  if (request_.agreed != nullptr) return *request_.agreed;
+  return agree(trace_, request_.donatable, request_.flags, /*is_promised=*/true)
+      .value_or(programs::Selection());
 }
 
 programs::ProgramSelector::Inputs Invocation::padding_of_inputs() const {
@@ -108,8 +109,8 @@ void Invocation::launch_step(size_t index, const std::vector<bool>& donatable) {
 
   // The hosts carry one collective at a time, and the plugin might run two blocks at once.
   if (block.has_collectives && !runtime_.backend().platform->capabilities().has_interconnect) {
-    if (const auto before = std::exchange(latest_with_collectives_, index))
-      parts_[*before].done.wait();
+    const auto before = std::exchange(latest_with_collectives_, index);
+    before ? parts_[*before].done.wait() : runtime_.agreement.wait_for_hosts();
   }
   const int launch_id = block.has_collectives ? selection_.launch_id + static_cast<int>(index) : 0;
   auto [results, done] = runtime_.runner.execute(block, device_, arguments, kept, launch_id);

@@ -90,7 +90,7 @@ class Backend final : public c10d::Backend {
   }
 
   const std::string getBackendName() const override { return "tpu_dist"; }
-  void setTimeout(Timeout timeout) override { group_->gloo().setTimeout(timeout); }
+  void setTimeout(Timeout timeout) override { group_->set_timeout(timeout); }
   void setSequenceNumberForGroup() override {}
   uint64_t getSequenceNumberForGroup() override { return calls_; }
   void shutdown() override { runtime::Runtime::get().agreement.wait_for_hosts(); }
@@ -301,9 +301,10 @@ class Backend final : public c10d::Backend {
 c10::intrusive_ptr<c10d::Backend> create_backend(const std::string& name,
                                                  const std::vector<int64_t>& ranks,
                                                  c10::intrusive_ptr<c10d::Store> store,
-                                                 c10::intrusive_ptr<c10d::Backend> gloo) {
+                                                 c10::intrusive_ptr<c10d::Backend> data,
+                                                 c10::intrusive_ptr<c10d::Backend> talk) {
   return c10::make_intrusive<Backend>(
-      GlooGroup::join(name, ranks, std::move(store), std::move(gloo)));
+      GlooGroup::join(name, ranks, std::move(store), {std::move(data), std::move(talk)}));
 }
 
 }  // namespace tpu::distributed

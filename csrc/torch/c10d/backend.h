@@ -5,10 +5,11 @@
 
 namespace tpu::distributed {
 
-// `gloo` is the backend's own, for the talk between hosts. `ranks` is empty for the world.
+// The last two are Gloo backends of its own, for the hosts. `ranks` is empty for the world.
 c10::intrusive_ptr<c10d::Backend> create_backend(const std::string& name,
                                                  const std::vector<int64_t>& ranks,
                                                  c10::intrusive_ptr<c10d::Store> store,
-                                                 c10::intrusive_ptr<c10d::Backend> gloo);
+                                                 c10::intrusive_ptr<c10d::Backend> data,
+                                                 c10::intrusive_ptr<c10d::Backend> talk);
 
 }  // namespace tpu::distributed

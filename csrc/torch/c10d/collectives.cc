@@ -215,7 +215,7 @@ Value Collectives::exchange_rows(const std::function<Value()>& rows, const Numbe
   const Collectives alone = unfused();
   Numbers counts = sent;
   counts.insert(counts.end(), received.begin(), received.end());
-  const std::vector<Numbers> all = runtime::Runtime::get().agreement.share_counts(group_, counts);
+  const std::vector<Numbers> all = collectives::Agreement::share_counts(group_, counts);
   const int64_t size = group_.size();
   int64_t most = 8;
   for (int64_t from = 0; from < size; ++from) {
@@ -254,6 +254,12 @@ void Collectives::all_to_all(const Tensor& output, const Tensor& input, const Nu
   TORCH_CHECK_VALUE(output.sizes().slice(1) == input.sizes().slice(1), current_origin(),
                     " expected rows of one shape, but got sizes ", output.sizes(), " and ",
                     input.sizes());
+  // In a graph that all ranks run, parts that are equal here are so everywhere.
+  const auto is_even = [&](const Numbers& all) {
+    return std::ranges::count(all, to_send[0]) == group_.size();
+  };
+  if (runtime::Executor::current().fuses_collectives && is_even(to_send) && is_even(to_receive))
+    return all_to_all(output, input);
   store(output, exchange_rows([&] { return read(input); }, to_receive, to_send));
   unfused();
 }

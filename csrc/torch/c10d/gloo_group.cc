@@ -37,6 +37,12 @@ std::vector<std::string> tell_all(c10d::Store& store, const c10d::Backend& gloo,
   return all;
 }
 
+// Whatever modes the caller is in are not meant for our tensors, nor for Gloo's threads.
+struct PlainTensors {
+  c10::impl::ForceDispatchKeyGuard keys{c10::default_included_set, c10::default_excluded_set};
+  c10::InferenceMode inference{false};
+};
+
 at::Tensor as_tensor(std::span<const std::byte> bytes) {
   return at::from_blob(const_cast<std::byte*>(bytes.data()), {std::ssize(bytes)}, c10::kByte);
 }
@@ -53,7 +59,8 @@ c10d::ReduceOp to_reduce_op(ir::Op combiner) {
 
 std::shared_ptr<GlooGroup> GlooGroup::join(const std::string& name, const Numbers& ranks,
                                            c10::intrusive_ptr<c10d::Store> store,
-                                           c10::intrusive_ptr<c10d::Backend> gloo) {
+                                           Connections connections) {
+  const c10::intrusive_ptr<c10d::Backend> gloo = connections.data;
   // In a dry run there is nobody to answer.
   const auto processes = runtime::Executor::current().is_dry
                              ? std::vector<std::string>()
@@ -69,14 +76,14 @@ std::shared_ptr<GlooGroup> GlooGroup::join(const std::string& name, const Number
   const auto id = static_cast<int64_t>(Hash().add(name).add_all(ranks).word() >> 1 | 1);
   auto group =
       std::make_shared<GlooGroup>(id, ranks.empty() ? Numbers(all.begin(), all.end()) : ranks,
-                                  is_local, std::move(store), std::move(gloo));
+                                  is_local, std::move(store), std::move(connections));
   if (!is_local) runtime::Runtime::get().groups.add(group, ranks.empty());
   return group;
 }
 
 GlooGroup::GlooGroup(int64_t id, Numbers ranks, bool is_local,
-                     c10::intrusive_ptr<c10d::Store> store, c10::intrusive_ptr<c10d::Backend> gloo)
-    : Group(id, gloo->getRank(), std::move(ranks)),
+                     c10::intrusive_ptr<c10d::Store> store, Connections gloo)
+    : Group(id, gloo.data->getRank(), std::move(ranks)),
       is_local_(is_local),
       store_(std::move(store)),
       gloo_(std::move(gloo)) {}
@@ -107,10 +114,26 @@ int64_t GlooGroup::device_id(int rank) {
   return device_ids_[rank] = id;
 }
 
+void GlooGroup::set_timeout(std::chrono::milliseconds timeout) {
+  gloo_.data->setTimeout(timeout);
+  gloo_.talk->setTimeout(timeout);
+}
+
+void GlooGroup::post(const Numbers& numbers) {
+  const PlainTensors plain;
+  at::Tensor own = as_tensor(std::as_bytes(std::span(numbers))).clone();
+  at::Tensor all = own.new_empty({size() * own.numel()});
+  gloo_.talk->_allgather_base(all, own);
+}
+
 std::vector<Numbers> GlooGroup::share(const Numbers& numbers) {
   Numbers all(numbers.size() * size());
-  carry({Collective::Kind::AllGather}, ir::DType::S64, std::as_bytes(std::span(numbers)),
-        std::as_writable_bytes(std::span(all)));
+  if (!numbers.empty()) {
+    const PlainTensors plain;
+    at::Tensor own = as_tensor(std::as_bytes(std::span(numbers)));
+    at::Tensor gathered = as_tensor(std::as_bytes(std::span(all)));
+    gloo_.talk->_allgather_base(gathered, own)->wait();
+  }
   std::vector<Numbers> each;
   each.reserve(size());
   for (int64_t rank = 0; rank < size(); ++rank)
@@ -122,16 +145,13 @@ std::vector<Numbers> GlooGroup::share(const Numbers& numbers) {
 void GlooGroup::carry(const Collective& collective, ir::DType dtype,
                       std::span<const std::byte> operand, std::span<std::byte> result) {
   if (operand.empty()) return;
-  // Whatever modes the caller is in are not meant for these tensors, nor for Gloo's threads.
-  const c10::impl::ForceDispatchKeyGuard plain(c10::default_included_set,
-                                               c10::default_excluded_set);
-  const c10::InferenceMode inference(false);
+  const PlainTensors plain;
   at::Tensor input = as_tensor(operand), output = as_tensor(result);
   if (collective.kind == Collective::Kind::AllGather) {
-    gloo_->_allgather_base(output, input)->wait();
+    gloo_.data->_allgather_base(output, input)->wait();
   } else if (collective.kind == Collective::Kind::AllToAll) {
     std::vector<int64_t> even;
-    gloo_->alltoall_base(output, input, even, even)->wait();
+    gloo_.data->alltoall_base(output, input, even, even)->wait();
   } else {
     const c10::ScalarType type = device::to_scalar_type(dtype);
     const bool gloo_knows = is(dtype, ir::kFloat) || width(dtype) == 1 || type == c10::kInt;
@@ -139,7 +159,7 @@ void GlooGroup::carry(const Collective& collective, ir::DType dtype,
     std::vector<at::Tensor> total{
         in_place ? output.copy_(input).view(type)
                  : input.view(type).to(gloo_knows ? type : c10::kLong, false, /*copy=*/true)};
-    gloo_->allreduce(total, {.reduceOp = to_reduce_op(collective.combiner)})->wait();
+    gloo_.data->allreduce(total, {.reduceOp = to_reduce_op(collective.combiner)})->wait();
     if (in_place) return;
     output.view(type).copy_(collective.kind == Collective::Kind::AllReduce
                                 ? total[0]

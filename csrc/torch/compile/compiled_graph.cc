@@ -101,6 +101,7 @@ struct CompiledGraph::Specialisation {
   Specialisation(const Operands& inputs, Storages& given, const Body& body,
                  const pjrt::Options& flags) {
     runtime::Capture capture;
+    capture.fuses_collectives = true;
     Storages storages;
     std::vector<Value> placeholders;
     for (const c10::Storage& storage : given.all) {
@@ -179,32 +180,36 @@ struct CompiledGraph::Specialisation {
     }
   }
 
-  void launch(const Operands& inputs, const std::vector<c10::Storage>& storages,
+  bool launch(const Operands& inputs, const std::vector<c10::Storage>& storages,
               size_t given) const {
     // Left pending, the eager ops before the call would keep its inputs from being donated.
     runtime::cut(device);
+    const auto [is_declined, agreed] = function->offer();
+    if (is_declined) return false;
     Operation operation("torch.compile", device);
     std::vector<runtime::Slot*> arguments, results;
     for (size_t i = 0; i < given; ++i) arguments.push_back(&slot_of(storages[i]));
     for (const size_t i : written) results.push_back(&slot_of(storages[i]));
     for (const runtime::Slot* argument : arguments) operation.depend_on(argument->doubt());
-    operation.depend_on(function->call(arguments, results, operation.doubt()));
+    operation.depend_on(
+        function->call(arguments, results, operation.doubt(), agreed ? &*agreed : nullptr));
     for (size_t i = 0; i < results.size(); ++i)
       operation.mark(*results[i],
                      function->can_drop(i) ? &inputs[written_inputs[i]].toTensor() : nullptr);
     for (const auto& [i, failure] : donated) slot_of(storages[i]).spoil(failure);
     if (runtime::Runtime::get().eager_mode() == EagerMode::DeferNeverAndLaunchBlocking)
       runtime::synchronize(device);
+    return true;
   }
 
-  Operands call(const Operands& inputs, std::vector<c10::Storage> storages) const {
+  std::optional<Operands> call(const Operands& inputs, std::vector<c10::Storage> storages) const {
     const size_t given = storages.size();
     for (const size_t bytes : new_bytes) storages.push_back(new_storage(bytes, device));
     if (fragment) {
       join(inputs, storages, given);
       finish_fragment(device, fragment->size());
-    } else {
-      launch(inputs, storages, given);
+    } else if (!launch(inputs, storages, given)) {
+      return std::nullopt;
     }
     Operands returned;
     for (const Output& output : outputs)
@@ -219,7 +224,7 @@ CompiledGraph::CompiledGraph(std::vector<bool> movable, pjrt::Options flags)
       flags_(std::move(flags)),
       specialisations_(kMostSpecialisations) {}
 
-Operands CompiledGraph::call(Operands inputs, const Body& body) {
+std::optional<Operands> CompiledGraph::call(Operands inputs, const Body& body) {
   if (Tape::current() != nullptr) return body(inputs);
   for (size_t i = 0; i < inputs.size(); ++i) {
     if (inputs[i].isTensor() && movable_.at(i) && is_part_of_storage(inputs[i].toTensor()))

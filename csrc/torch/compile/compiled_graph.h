@@ -23,7 +23,8 @@ class CompiledGraph {
   // part is copied out first, so that the program does not depend on where it lay.
   CompiledGraph(std::vector<bool> movable, pjrt::Options flags);
 
-  Operands call(Operands inputs, const Body& body);
+  // Nothing if the graph has collectives, and the ranks will not run it as one program.
+  std::optional<Operands> call(Operands inputs, const Body& body);
 
  private:
   struct Specialisation;

@@ -23,6 +23,7 @@ class Call {
   c10::DeviceIndex device() const { return device_.index(); }
   Form form() const { return form_; }
   const c10::IValue& argument(size_t index) const { return arguments_[index]; }
+  size_t argument_count() const { return arguments_.size(); }
 
   // Undefined in the functional form until it has been defined.
   const at::Tensor& output(size_t index = 0) const;

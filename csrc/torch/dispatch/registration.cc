@@ -27,6 +27,7 @@ void register_backend() {
   register_recurrent_layers(aten);
   register_recurrent_layers(autograd);
   register_packed_sequences(aten, autograd);
+  register_attention(aten, autograd);
   refuse_conversions(aten);
   register_fallback(library("_", c10::DispatchKey::PrivateUse1));
   register_sparse(library("aten", c10::DispatchKey::SparsePrivateUse1),

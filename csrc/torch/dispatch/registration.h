@@ -20,6 +20,7 @@ void register_copy_ops(torch::Library& aten);
 void register_lowerings(torch::Library& aten);
 void register_recurrent_layers(torch::Library& aten);
 void register_packed_sequences(torch::Library& aten, torch::Library& autograd);
+void register_attention(torch::Library& aten, torch::Library& autograd);
 void register_fallback(torch::Library& all);
 void register_sparse(torch::Library& aten, torch::Library& all);
 void register_refusal(torch::Library& all);

@@ -1,6 +1,7 @@
 // Subscripts and masks. Of a size that depends on the data, only the count is read back.
 
 #include <ATen/EmptyTensor.h>
+#include <ATen/ExpandUtils.h>
 #include <ATen/ops/index_meta_dispatch.h>
 #include <ATen/ops/nonzero.h>
 #include "ir/build/strided.h"
@@ -83,11 +84,41 @@ Value subscripted(Call& call, const Tensor& self, const IndexList& list) {
   return y;
 }
 
+// If one mask chooses the places and all get the same, there is no need to find them. Otherwise
+// null.
+Value put_where_masked(const Tensor& self, const IndexList& list, const Tensor& values,
+                       bool accumulate) {
+  Tensor mask;
+  int64_t axis = 0;
+  for (const std::optional<Tensor> item : list) {
+    if (!item || !item->defined()) {
+      axis += mask.defined() ? 0 : 1;
+    } else if (std::exchange(mask, *item).defined()) {
+      return {};
+    }
+  }
+  if (!mask.defined() || mask.scalar_type() != c10::kBool || mask.dim() == 0 ||
+      !self.is_privateuseone() || std::ssize(list) - 1 + mask.dim() > self.dim() ||
+      mask.sizes() != self.sizes().slice(axis, mask.dim()))
+    return {};
+  const Dims masked = all_axes(self.dim()).slice(axis, axis + mask.dim());
+  Dims place = remove_axes(to_dims(self.sizes()), masked);
+  place.insert(axis, 1);
+  if (!at::is_expandable_to(values.sizes(), to_sizes(place))) return {};
+
+  const Value is_chosen = broadcast(read(mask.to(self.device())), to_dims(self.sizes()), masked);
+  const Value x = read(self);
+  const Value y = unreduce(squeeze(broadcast_to(read(values), place), axis), x, masked);
+  if (!accumulate) return where(is_chosen, y, x);
+  return where(is_chosen, x.dtype() == DType::Bool ? x | y : x + y, x);
+}
+
 Value index_put(const Tensor& self, const IndexList& list, const Tensor& values, bool accumulate) {
   TORCH_CHECK(values.scalar_type() == self.scalar_type(),
               "Index put requires the source and destination dtypes match, got ",
               self.scalar_type(), " for the destination and ", values.scalar_type(),
               " for the source.");
+  if (Value whole = put_where_masked(self, list, values, accumulate)) return whole;
   const Subscript subscript(self, list);
   const Value x = read(self);
   Value updates = read(values);

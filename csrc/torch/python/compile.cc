@@ -55,9 +55,10 @@ device::Body as_body(const py::function& function) {
   };
 }
 
-py::list call(device::CompiledGraph& graph, const py::list& inputs, const py::function& body) {
+py::object call(device::CompiledGraph& graph, const py::list& inputs, const py::function& body) {
   Operands operands = from_python(inputs);
-  return to_python(without_lock([&] { return graph.call(std::move(operands), as_body(body)); }));
+  const auto results = without_lock([&] { return graph.call(std::move(operands), as_body(body)); });
+  return results ? py::object(to_python(*results)) : py::none();
 }
 
 std::string export_stablehlo(const py::list& inputs, const py::function& body) {

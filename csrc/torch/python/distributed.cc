@@ -45,7 +45,7 @@ void bind_distributed(py::module_& module) {
   module.def("is_rank", [] { return runtime::Runtime::get().numbering.indices().own >= 0; });
   module.def("enter_fusion", [] { ++runtime::Runtime::get().fusion_regions; });
   module.def("leave_fusion", [] { --runtime::Runtime::get().fusion_regions; });
-  module.def("fusing", unlocked(runtime::fusing));
+  module.def("may_capture_collectives", unlocked(runtime::may_capture_collectives));
   module.def("find_chips", find_chips, py::arg("pci_devices") = "/sys/bus/pci/devices");
   module.def("require_free", unlocked(require_free));
   module.def("libtpu_variables", unlocked(libtpu_variables));

@@ -13,7 +13,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 # The custom ops that only record a graph, as ATen's do, and so can be part of a program.
-recording_ops: set[str] = set()
+recording_ops = {"torch_attn::_varlen_attn", "torch_attn::_varlen_attn_backward"}
 
 
 def constant(function: _Function) -> _Function:

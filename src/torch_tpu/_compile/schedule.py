@@ -13,6 +13,7 @@ from torch_tpu import _C, _reports
 
 Flags = list[tuple[str, bool | int | str]]
 Registers = dict[int, Any]
+Runner = Callable[[list[Any]], list[Any]]
 
 _TRIES, _MOST_SIZES = 2, 64
 
@@ -71,7 +72,7 @@ class Segment:
                 step.run(registers)
         return [registers[number] for number in self.outputs]
 
-    def prepare(self, flags: Flags) -> Callable[[list[Any]], list[Any]]:
+    def prepare(self, flags: Flags) -> Runner:
         return self.interpret
 
 
@@ -83,9 +84,20 @@ class DeviceSegment(Segment):
     movable: list[bool]
     # The places of CPU tensors among the inputs.
     on_host: list[int]
+    # If it has collectives: the same steps, for when the ranks do not run them as one program.
+    apart: list[Segment]
 
-    def prepare(self, flags: Flags) -> Callable[[list[Any]], list[Any]]:
-        return _Launcher(self, _C.CompiledGraph(self.movable, flags)).run
+    def prepare(self, flags: Flags) -> Runner:
+        return _Launcher(self, flags).run
+
+
+def _run_in_turn(segments: list[Segment], runners: list[Runner], registers: Any) -> None:
+    for segment, run in zip(segments, runners, strict=True):
+        arguments = [registers[number] for number in segment.inputs]
+        for number in segment.last_uses:
+            registers[number] = None
+        for number, value in zip(segment.outputs, run(arguments), strict=True):
+            registers[number] = value
 
 
 class _CaptureError(Exception):
@@ -96,8 +108,9 @@ class _Launcher:
     """A segment cannot be captured if an op reads its tensors or runs on the host. It then runs op
     by op. The cause may pass, or hold for some sizes only, so each set of sizes has two tries."""
 
-    def __init__(self, segment: DeviceSegment, graph: _C.CompiledGraph) -> None:
-        self._segment, self._graph = segment, graph
+    def __init__(self, segment: DeviceSegment, flags: Flags) -> None:
+        self._segment, self._graph = segment, _C.CompiledGraph(segment.movable, flags)
+        self._apart = [part.prepare(flags) for part in segment.apart]
         self._failures: collections.Counter[tuple[Any, ...]] = collections.Counter()
 
     def _capture(self, stand_ins: list[Any]) -> list[Any]:
@@ -106,17 +119,35 @@ class _Launcher:
         except Exception as error:
             raise _CaptureError(error) from None
 
+    def _run_apart(self, inputs: list[Any]) -> list[Any]:
+        registers = dict(zip(self._segment.inputs, inputs, strict=True))
+        inputs.clear()
+        _run_in_turn(self._segment.apart, self._apart, registers)
+        return [registers[number] for number in self._segment.outputs]
+
+    def _note_failure(self, sizes: tuple[Any, ...]) -> None:
+        if len(self._failures) == _MOST_SIZES:
+            self._failures.popitem()
+        self._failures[sizes] += 1
+
     def run(self, inputs: list[Any]) -> list[Any]:
         segment, reason = self._segment, None
+        if self._apart and not _C.may_capture_collectives():
+            return self._run_apart(inputs)
         if not self._failures or self._failures[_sizes(inputs)] < _TRIES:
             uploaded = inputs.copy() if segment.on_host else inputs
             for place in segment.on_host:
                 uploaded[place] = inputs[place].to(segment.device)
             try:
-                return self._graph.call(uploaded, self._capture)
+                if (results := self._graph.call(uploaded, self._capture)) is not None:
+                    return results
             except _CaptureError as error:
                 reason = str(error)
         sizes, fallbacks = _sizes(inputs), _C.metrics()["cpu_fallbacks"]
+        if self._apart:
+            if reason:
+                self._note_failure(sizes)
+            return self._run_apart(inputs)
         # A mistake in the program raises again here, and is no failure of the capture.
         outputs = segment.interpret(inputs)
         if _C.metrics()["cpu_fallbacks"] == fallbacks:
@@ -124,9 +155,7 @@ class _Launcher:
         if reason:
             if not self._failures:
                 _reports.warn(f"a part of a compiled graph runs op by op, because: {reason}")
-            if len(self._failures) == _MOST_SIZES:
-                self._failures.popitem()
-            self._failures[sizes] += 1
+            self._note_failure(sizes)
         return outputs
 
 
@@ -143,12 +172,8 @@ class Schedule:
     results: int
     segments: list[Segment]
     outputs: list[Any]
-    # What runs under spmd_safe instead, if the graph has collectives.
-    fused: "Schedule | None" = None
 
     def prepare(self, flags: Flags) -> None:
-        if self.fused:
-            self.fused.prepare(flags)
         self._runners = [segment.prepare(flags) for segment in self.segments]
         self._rest = self.constants + [None] * self.results
 
@@ -156,14 +181,7 @@ class Schedule:
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
 
     def run(self, inputs: list[Any]) -> list[Any]:
-        if self.fused and _C.fusing():
-            return self.fused.run(inputs)
         registers = inputs + self._rest
         inputs.clear()
-        for segment, run in zip(self.segments, self._runners, strict=True):
-            arguments = [registers[number] for number in segment.inputs]
-            for number in segment.last_uses:
-                registers[number] = None
-            for number, value in zip(segment.outputs, run(arguments), strict=True):
-                registers[number] = value
+        _run_in_turn(self.segments, self._runners, registers)
         return [registers[x.number] if isinstance(x, Register) else x for x in self.outputs]

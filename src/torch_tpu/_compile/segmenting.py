@@ -1,8 +1,8 @@
 """Splits a graph of ATen ops into what one program can do and what Python must.
 
-Python runs the ops on CPU tensors, those whose sizes depend on data, collectives, custom ops, which
-may do anything, and control flow around any of these. Most graphs have none, and become a single
-segment.
+Python runs the ops on CPU tensors, those whose sizes depend on data, some collectives, custom ops,
+which may do anything, and control flow around any of these. Most graphs have none, and become a
+single segment.
 """
 
 import collections
@@ -68,6 +68,13 @@ def _is_collective(node: Node) -> bool:
     return isinstance(node.target, OpOverload) and node.target.namespace in _COLLECTIVES
 
 
+def _is_fusable(node: Node) -> bool:
+    name, arguments = node.target._opname, node.args  # type: ignore[union-attr]
+    if name == "all_to_all_single":
+        return len(set(tree_leaves(arguments[1:3]))) == 1
+    return name == "shard_dim_alltoall" or bool(name.startswith(_FUSABLE))
+
+
 def _may_draw(node: Node) -> bool:
     """Nothing tells what a custom op or the body of a loop does."""
     target = node.target
@@ -86,7 +93,7 @@ def _takes_strides(node: Node) -> bool:
     return isinstance(node.target, OpOverload) and "as_strided" in node.target.name()
 
 
-# These three are steps of schedules.
+# These two are steps of schedules.
 
 
 def with_strides(x: torch.Tensor, strides: list[int]) -> torch.Tensor:
@@ -97,10 +104,6 @@ def with_strides(x: torch.Tensor, strides: list[int]) -> torch.Tensor:
 
 def after(x: torch.Tensor, anchor: torch.Tensor) -> torch.Tensor:
     return _C.after(x, anchor)
-
-
-def wanting_gradient(x: torch.Tensor) -> torch.Tensor:
-    return x.detach().requires_grad_()
 
 
 def _insert_before(user: Node, function: Any, x: Node, *others: Any) -> Node:
@@ -180,21 +183,6 @@ def _adapt_bodies(graph: torch.fx.Graph) -> None:
                 integers.carry_as_tensors(node, device)
 
 
-def _ask_for_captured_gradients(graph: torch.fx.Graph) -> None:
-    """The backward of flex_attention skips the tensors of `score_mod` that seem not to want one."""
-    for node in list(graph.nodes):
-        if node.target is torch.ops.higher_order.flex_attention_backward:
-            arguments: Any = node.args
-            joint, captured = arguments[8].meta["constant"], arguments[12]
-            # The first five are for the score and its four coordinates.
-            gradients = joint.graph.output_node().args[0][5:]
-            marked = [
-                x if gradient is None else _insert_before(node, wanting_gradient, x)
-                for x, gradient in zip(captured, gradients, strict=True)
-            ]
-            node.update_arg(12, tuple(marked))
-
-
 def _hold_back_recomputation(graph: torch.fx.Graph) -> None:
     """XLA would otherwise be free to recompute all the checkpointed regions first."""
     gradients: set[Node] = set()
@@ -216,7 +204,7 @@ def _hold_back_recomputation(graph: torch.fx.Graph) -> None:
 def _belongs_on_device(node: Node, fuse: bool) -> bool | None:
     """None for arithmetic on sizes and for unpacking, which can go anywhere."""
     target = node.target
-    if target in (with_strides, after, wanting_gradient):
+    if target in (with_strides, after):
         return _device_of([node]) is not None
     if _is_control_flow(node):
         # A predicate on the CPU is uploaded, like any other input of a program.
@@ -231,7 +219,7 @@ def _belongs_on_device(node: Node, fuse: bool) -> bool | None:
     if not isinstance(target, OpOverload):
         return None
     if _is_collective(node):
-        return fuse and target._opname.startswith(_FUSABLE) and _device_of([node]) is not None
+        return fuse and _is_fusable(node) and _device_of([node]) is not None
     changes_layout = torch.Tag.inplace_view in target.tags
     reads_data = (
         node.meta.get("unbacked_bindings") or torch.Tag.data_dependent_output in target.tags
@@ -250,7 +238,7 @@ def _belongs_on_device(node: Node, fuse: bool) -> bool | None:
     )
 
 
-def _stages(graph: torch.fx.Graph, fuse: bool) -> dict[int, list[Node]]:
+def _stages(nodes: Iterable[Node], fuse: bool) -> dict[int, list[Node]]:
     """Python runs the even ones, and the device the odd ones. Each node goes as early as it can."""
     stage_of: dict[Node, int] = {}
     # The last stages that used each storage, and that wrote to it.
@@ -261,8 +249,8 @@ def _stages(graph: torch.fx.Graph, fuse: bool) -> dict[int, list[Node]]:
     # So do random draws, since each takes the generator's next key.
     latest_draw = 0
     stages = collections.defaultdict(list)
-    for node in graph.nodes:
-        stage = max((stage_of[source] for source in node.all_input_nodes), default=0)
+    for node in nodes:
+        stage = max((stage_of.get(source, 0) for source in node.all_input_nodes), default=0)
         if node.op == "call_function":
             storages = _storages(node.all_input_nodes)
             earlier = used if _writes(node) else written
@@ -334,31 +322,24 @@ def _step(node: Node, number: dict[Node, int]) -> Step:
     return Step(target, arguments, number[node], frames)
 
 
-def to_schedule(module: GraphModule, is_backward: bool, fuse: bool = False) -> Schedule:
-    graph = _copy_graph(module)
-    pinned = _pinned_storages(graph, is_backward)
-    _allow_other_strides(graph)
-    _adapt_bodies(graph)
-    constants = [node for node in graph.nodes if node.op == "get_attr"]
-    if is_backward:
-        _ask_for_captured_gradients(graph)
-        _hold_back_recomputation(graph)
-
-    order = {"placeholder": 0, "get_attr": 1}
-    number = {
-        node: i
-        for i, node in enumerate(sorted(graph.nodes, key=lambda node: order.get(node.op, 2)))
-    }
-    needed = set(graph.output_node().all_input_nodes)
+def _segments(
+    all_nodes: Iterable[Node],
+    wanted: Iterable[Node],
+    number: dict[Node, int],
+    pinned: set[StorageWeakRef],
+    fuse: bool,
+) -> list[Segment]:
+    needed = set(wanted)
     segments: list[Segment] = []
-    for stage, nodes in reversed(_stages(graph, fuse).items()):
+    for stage, nodes in reversed(_stages(all_nodes, fuse).items()):
         members = set(nodes)
         inputs = list(
             dict.fromkeys(
                 source for node in nodes for source in _sources(node) if source not in members
             )
         )
-        outputs = [number[node] for node in nodes if node in needed]
+        results = [node for node in nodes if node in needed]
+        outputs = [number[node] for node in results]
         last_uses = [number[node] for node in inputs if node not in needed]
         needed.update(inputs)
 
@@ -379,11 +360,30 @@ def to_schedule(module: GraphModule, is_backward: bool, fuse: bool = False) -> S
             if _tensors([node]) and not _device_of([node])
         ]
         device = _device_of([*nodes, *inputs]) or torch.device("tpu")
-        segments.insert(0, DeviceSegment(*parts, device, movable, on_host))
-    results: Any = map_arg(graph.output_node().args[0], lambda node: _reference(node, number))
+        is_fused = any(map(_is_collective, nodes))
+        apart = _segments(nodes, results, number, pinned, fuse=False) if is_fused else []
+        segments.insert(0, DeviceSegment(*parts, device, movable, on_host, apart))
+    return segments
+
+
+def to_schedule(module: GraphModule, is_backward: bool) -> Schedule:
+    graph = _copy_graph(module)
+    pinned = _pinned_storages(graph, is_backward)
+    _allow_other_strides(graph)
+    _adapt_bodies(graph)
+    constants = [node for node in graph.nodes if node.op == "get_attr"]
+    if is_backward:
+        _hold_back_recomputation(graph)
+
+    order = {"placeholder": 0, "get_attr": 1}
+    number = {
+        node: i
+        for i, node in enumerate(sorted(graph.nodes, key=lambda node: order.get(node.op, 2)))
+    }
+    output = graph.output_node()
+    segments = _segments(graph.nodes, output.all_input_nodes, number, pinned, fuse=True)
+    results: Any = map_arg(output.args[0], lambda node: _reference(node, number))
     computed = sum(node.op == "call_function" for node in graph.nodes)
-    has_collectives = any(map(_is_collective, graph.nodes))
-    fused = to_schedule(module, is_backward, fuse=True) if has_collectives and not fuse else None
     return Schedule(
-        [node.meta["constant"] for node in constants], computed, segments, list(results), fused
+        [node.meta["constant"] for node in constants], computed, segments, list(results)
     )

@@ -24,19 +24,29 @@ class Problem:
     precision: lax.Precision
     block: int
     rows: int
+    columns: int
     # How many query heads share a key head.
     group: int
 
-    def columns_seen(self, row: Any, key_count: Any) -> tuple[Any, Any]:
-        """The first and last blocks of keys for a block of queries."""
-        top = row * self.block
-        last = jnp.minimum(top + self.block + self.ahead, key_count) - 1
-        return lax.div(jnp.maximum(top - self.behind, 0), self.block), lax.div(last, self.block)
+    def blocks_seen(self, x: Arrays) -> Any:
+        """[batch, blocks of queries, blocks of keys]: false where no query sees a key."""
 
-    def rows_seeing(self, column: Any) -> tuple[Any, Any]:
-        left = column * self.block
-        last = jnp.minimum(left + self.block + self.behind, self.rows) - 1
-        return lax.div(jnp.maximum(left - self.ahead, 0), self.block), lax.div(last, self.block)
+        def extremes(y: Any, length: int, shape: tuple[int, ...]) -> tuple[Any, Any]:
+            y = y.reshape(len(y), -1)
+            y = jnp.where(jnp.arange(y.shape[1]) < length, y, y[:, length - 1, None])
+            y = y.reshape(len(y), -1, self.block)
+            return y.min(2).reshape(len(y), *shape), y.max(2).reshape(len(y), *shape)
+
+        batch, _, rows, _ = x["query"].shape
+        first, last = extremes(x.get("positions", jnp.arange(rows)[None]), self.rows, (-1, 1))
+        left = jnp.arange(0, x["key"].shape[2], self.block)
+        seen = (left <= last + self.ahead) & (first < left + self.block + self.behind)
+        seen &= left < x["key_count"][0]
+        if "query_segments" in x:
+            least, most = extremes(x["query_segments"], self.rows, (-1, 1))
+            low, high = extremes(x["key_segments"], self.columns, (1, -1))
+            seen &= (least <= high) & (low <= most)
+        return jnp.broadcast_to(seen, (batch, *seen.shape[1:]))
 
     def dot(self, a: Any, b: Any, axes: tuple[int, int]) -> Any:
         return lax.dot_general(
@@ -50,7 +60,8 @@ class Problem:
         rows = row * self.block + lax.broadcasted_iota(jnp.int32, x.shape, 0)
         columns = column * self.block + lax.broadcasted_iota(jnp.int32, x.shape, 1)
         visible = (columns < refs["key_count"][0]) & (rows < self.rows)
-        visible &= (columns <= rows + self.ahead) & (rows <= columns + self.behind)
+        own = refs["positions"][...] if "positions" in refs else rows
+        visible &= (columns <= own + self.ahead) & (own <= columns + self.behind)
         if "query_segments" in refs:
             visible &= refs["query_segments"][...] == refs["key_segments"][...]
         return jnp.where(visible, x, -jnp.inf)
@@ -64,7 +75,7 @@ class Problem:
         shape: tuple[int | None, ...]
         if name == "bias":
             shape = (None, None, *(min(size, self.block) for size in x.shape[2:]))
-        elif name.endswith("segments"):
+        elif name.endswith(("segments", "positions")):
             shape = (None, *(min(size, self.block) for size in x.shape[1:]))
         else:
             shape = (None, None, self.block, x.shape[3])
@@ -73,8 +84,8 @@ class Problem:
             batch, head, row, column = place(*grid)
             if name == "bias":
                 return tuple(i if n > 1 else 0 for i, n in zip(place(*grid), x.shape, strict=True))
-            if name.endswith("segments"):
-                return (batch, row, 0) if name == "query_segments" else (batch, 0, column)
+            if name.endswith(("segments", "positions")):
+                return (batch, 0, column) if name == "key_segments" else (batch, row, 0)
             if name in _ALONG_ROWS:
                 return batch, head, row, 0
             return batch, lax.div(head, self.group), column, 0
@@ -86,19 +97,24 @@ class Problem:
         kernel: Callable[..., None],
         grid: tuple[int, ...],
         place: Callable[..., Place],
+        seen: Any,
         inputs: Arrays,
         outputs: Arrays,
         sums: dict[str, int],
     ) -> Any:
-        """The grid's axes after the third run in order, and add to the `sums` of that width."""
+        """The grid's axes after the third run in order, and add to the `sums` of that width.
+        `seen` is over its first, third and last axes."""
+        step = jnp.arange(seen.shape[2], dtype=jnp.int32)
+        first, last = jnp.where(seen, step, len(step) - 1).min(2), jnp.where(seen, step, -1).max(2)
+        spans = jnp.stack([first, last], 2).ravel()
         blocked = {name: x for name, x in inputs.items() if name not in ("key_count", "scale")}
-        names = ["key_count", "scale", *blocked, *outputs, *sums]
+        names = ["spans", "key_count", "scale", *blocked, *outputs, *sums]
         order: Any = ("parallel",) * 3 + ("arbitrary",) * (len(grid) - 3)
         return pl.pallas_call(
             lambda *refs: kernel(self, dict(zip(names, refs, strict=True))),
             out_shape=[jax.ShapeDtypeStruct(x.shape, x.dtype) for x in outputs.values()],
             grid_spec=pltpu.PrefetchScalarGridSpec(
-                num_scalar_prefetch=1,
+                num_scalar_prefetch=2,
                 grid=grid,
                 in_specs=[
                     pl.BlockSpec(memory_space=pltpu.SMEM),
@@ -109,11 +125,21 @@ class Problem:
             ),
             compiler_params=pltpu.CompilerParams(dimension_semantics=order),
             name=f"flash_attention{kernel.__name__}",
-        )(inputs["key_count"], inputs["scale"], *blocked.values())
+        )(spans, inputs["key_count"], inputs["scale"], *blocked.values())
 
 
-def _within(step: Any, bounds: tuple[Any, Any]) -> Any:
-    return (bounds[0] <= step) & (step <= bounds[1])
+def _span(spans: Any, line: Any) -> tuple[Any, Any]:
+    """The first and the last step that sees anything. The last is -1 if there is none."""
+    return spans[2 * line], spans[2 * line + 1]
+
+
+def _is_seen(refs: Arrays, step: Any) -> Any:
+    first, last = _span(refs["spans"], pl.program_id(0) * pl.num_programs(2) + pl.program_id(2))
+    return (first <= step) & (step <= last)
+
+
+def _nearest(step: Any, span: tuple[Any, Any]) -> Any:
+    return jnp.maximum(jnp.minimum(step, span[1]), span[0])
 
 
 def _is_last(axis: int) -> Any:
@@ -143,7 +169,7 @@ def _forward(p: Problem, refs: Arrays) -> None:
         _fill(total, 0)
         _fill(mixed, 0)
 
-    @pl.when(_within(column, p.columns_seen(row, refs["key_count"][0])))
+    @pl.when(_is_seen(refs, column))
     def _() -> None:
         scores = p.scores(refs, row, column)
         new_peak = jnp.maximum(peak[...], scores.max(1, keepdims=True))
@@ -164,7 +190,7 @@ def _query_grad(p: Problem, refs: Arrays) -> None:
     row, column = pl.program_id(2), pl.program_id(3)
     pl.when(column == 0)(lambda: _fill(refs["sum"], 0))
 
-    @pl.when(_within(column, p.columns_seen(row, refs["key_count"][0])))
+    @pl.when(_is_seen(refs, column))
     def _() -> None:
         _, scores_grad = p.weights_and_scores_grad(refs, row, column)
         refs["sum"][...] += p.dot(scores_grad, refs["key"][...], (1, 0))
@@ -180,7 +206,7 @@ def _key_and_value_grad(p: Problem, refs: Arrays) -> None:
         _fill(refs["key_sum"], 0)
         _fill(refs["value_sum"], 0)
 
-    @pl.when(_within(row, p.rows_seeing(column)) & (column * p.block < refs["key_count"][0]))
+    @pl.when(_is_seen(refs, row))
     def _() -> None:
         weights, scores_grad = p.weights_and_scores_grad(refs, row, column)
         refs["key_sum"][...] += p.dot(scores_grad.T, refs["query"][...], (1, 0))
@@ -204,6 +230,8 @@ def _in_whole_blocks(given: Arrays, block: int) -> Arrays:
     x |= {name: padded(jnp.where(is_key, given[name], 0), 2) for name in ("key", "value")}
     if "bias" in given:
         x["bias"] = given["bias"]
+    if "positions" in given:
+        x["positions"] = padded(given["positions"][:, :, None], 1)
     if "query_segments" in given:
         x["query_segments"] = padded(given["query_segments"][:, :, None], 1)
         x["key_segments"] = padded(given["key_segments"][:, None, :], 2)
@@ -221,18 +249,23 @@ def attention(given: Arrays, behind: int, ahead: int, exact: int) -> list[Any]:
     dtype = given["query"].dtype
     is_wide = dtype == jnp.float32
     precision = lax.Precision.HIGHEST if exact and is_wide else lax.Precision.DEFAULT
-    p = Problem(behind, ahead, precision, 256 if is_wide else 512, rows, heads // key_heads)
+    p = Problem(
+        behind, ahead, precision, 256 if is_wide else 512, rows, columns, heads // key_heads
+    )
     x = _in_whole_blocks(given, p.block)
     row_blocks, column_blocks = pl.cdiv(rows, p.block), pl.cdiv(columns, p.block)
 
     # A step that sees nothing names the block of a neighbour that does, so nothing is fetched.
-    def by_rows(batch: Any, head: Any, row: Any, column: Any, key_count: Any) -> Place:
-        return batch, head, row, jnp.clip(column, *p.columns_seen(row, key_count[0]))
+    def by_rows(batch: Any, head: Any, row: Any, column: Any, spans: Any, _: Any) -> Place:
+        return batch, head, row, _nearest(column, _span(spans, batch * row_blocks + row))
 
-    def by_columns(batch: Any, key_head: Any, column: Any, member: Any, row: Any, _: Any) -> Place:
-        return batch, key_head * p.group + member, jnp.clip(row, *p.rows_seeing(column)), column
+    def by_columns(
+        batch: Any, key_head: Any, column: Any, member: Any, row: Any, spans: Any, _: Any
+    ) -> Place:
+        row = _nearest(row, _span(spans, batch * column_blocks + column))
+        return batch, key_head * p.group + member, row, column
 
-    grid = (batch, heads, row_blocks, column_blocks)
+    grid, seen = (batch, heads, row_blocks, column_blocks), p.blocks_seen(x)
     if "output_grad" not in given:
         lines = x["query"].shape[:3]
         outputs = {
@@ -240,16 +273,17 @@ def attention(given: Arrays, behind: int, ahead: int, exact: int) -> list[Any]:
             "log_sum_exp": jax.ShapeDtypeStruct((*lines, 1), jnp.float32),
         }
         sums = {"peak": 1, "total": 1, "mixed": value_depth}
-        output, log_sum_exp = p.launch(_forward, grid, by_rows, x, outputs, sums)
+        output, log_sum_exp = p.launch(_forward, grid, by_rows, seen, x, outputs, sums)
         return [output[:, :, :rows], log_sum_exp[:, :, :rows, 0]]
 
     (query_grad,) = p.launch(
-        _query_grad, grid, by_rows, x, {"query_grad": x["query"]}, {"sum": depth}
+        _query_grad, grid, by_rows, seen, x, {"query_grad": x["query"]}, {"sum": depth}
     )
     key_grad, value_grad = p.launch(
         _key_and_value_grad,
         (batch, key_heads, column_blocks, p.group, row_blocks),
         by_columns,
+        seen.swapaxes(1, 2),
         x,
         {"key_grad": x["key"], "value_grad": x["value"]},
         {"key_sum": depth, "value_sum": value_depth},

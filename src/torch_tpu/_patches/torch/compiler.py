@@ -49,6 +49,25 @@ def allow_flex_attention(module: Any) -> None:
             validate(query, key, value)
 
     module._validate_device = validate_others
+    keys: Any = torch._C.DispatchKey
+    ops: Any = torch.ops.higher_order
+
+    def kernel(name: str, *arguments: Any, **named: Any) -> Any:
+        from torch_tpu._compile import flex
+
+        with torch.no_grad(), torch._C._DisableAutocast():
+            return getattr(flex, name)(*arguments, **named)
+
+    def autocast(query: Any, key: Any, value: Any, *rest: Any, **named: Any) -> Any:
+        dtype = torch.get_autocast_dtype("tpu")
+        inputs = (x if x.dtype == torch.float64 else x.to(dtype) for x in (query, key, value))
+        with torch.autocast("tpu", enabled=False):
+            return ops.flex_attention(*inputs, *rest, **named)
+
+    ops.flex_attention.py_impl(keys.PrivateUse1)(functools.partial(kernel, "forward"))
+    ops.flex_attention.py_impl(keys.AutocastPrivateUse1)(autocast)
+    ops.flex_attention_backward.py_impl(keys.PrivateUse1)(functools.partial(kernel, "backward"))
+    ops.flex_attention_backward.fallthrough(keys.AutocastPrivateUse1)
 
 
 def record_control_flow(_: Any) -> None:

@@ -1,6 +1,10 @@
-"""Keeps process groups working for CPU tensors, now that there is an accelerator."""
+"""Keeps process groups working for CPU tensors now that there is an accelerator, and after restarts."""
 
+import datetime
 import functools
+import os
+import time
+import uuid
 from typing import Any
 
 from torch_tpu._distributed import NAMES
@@ -32,3 +36,40 @@ def keep_a_default_backend(module: Any) -> None:
         return group, store
 
     module._new_process_group_helper = with_default
+
+
+def _name_the_attempt(store: Any, rank: int, size: int, timeout: datetime.timedelta) -> str:
+    """Any key may be left from an earlier attempt. So each rank asks under a new name of its own,
+    and rank 0 answers whatever names it finds, until all have confirmed its answer."""
+    own, deadline = uuid.uuid4().hex, time.monotonic() + timeout.total_seconds()
+    if rank > 0:
+        store.set(f"asks/{rank}", own)
+        attempt: str = store.get(f"answers/{own}").decode()
+        store.set(f"{attempt}/{rank}", "")
+        return attempt
+    waiting = list(range(1, size))
+    while waiting := [other for other in waiting if not store.check([f"{own}/{other}"])]:
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"ranks {waiting} did not join the process group within {timeout}")
+        for name in store.multi_get([f"asks/{other}" for other in waiting]):
+            store.set(f"answers/{name.decode()}", own)
+        time.sleep(0.01)
+    return own
+
+
+def ignore_earlier_attempts(module: Any) -> None:
+    create = module._new_process_group_helper
+
+    @functools.wraps(create)
+    def in_a_new_place(
+        size: int, rank: int, members: Any, backend: Any, store: Any, *rest: Any, **named: Any
+    ) -> Any:
+        is_ours = backend == module.Backend.UNDEFINED or "tpu" in backend
+        if is_ours and not members and int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0)) > 0:
+            attempts = module.PrefixStore("attempts/", store)
+            store = module.PrefixStore(
+                _name_the_attempt(attempts, rank, size, store.timeout), store
+            )
+        return create(size, rank, members, backend, store, *rest, **named)
+
+    module._new_process_group_helper = in_a_new_place
