@@ -8,6 +8,8 @@ export TPU_SKIP_MDS_QUERY := 1
 
 CXX_FILES := $(shell find csrc tests -name '*.cc' -o -name '*.h')
 LIBTPU := $(shell grep -o 'libtpu==[0-9.]*' pyproject.toml)
+# Its models import without the scorers that it depends on, which take a minute to install.
+LM_EVAL := lm-eval==0.4.13
 PYTEST := $(BIN)/python -m pytest -q -n $(JOBS) --dist loadfile
 
 .PHONY: setup demo serve test test-slow test-titan conformance compat fuzz replay sanitize lint format bench \
@@ -17,7 +19,8 @@ setup: build/installed .venv/libtpu
 
 .venv/ready: requirements-dev.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet -r requirements-dev.txt
+	$(BIN)/pip install --quiet --no-compile -r requirements-dev.txt
+	$(BIN)/pip install --quiet --no-compile --no-deps $(LM_EVAL)
 	touch $@
 
 # libtpu is published for x86-64 alone, and some package indexes withhold it. All else works without

@@ -1,13 +1,15 @@
-"""The TPU compiler's memory for long attention, and how the time of a ragged product grows."""
+"""What long attention costs in memory and in time, and how the time of a ragged product grows."""
 
 import functools
 import importlib.util
 import os
 import sys
 import timeit
+from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch.nn.attention import flex_attention as flex
 
 from torch_tpu import _C
 
@@ -36,6 +38,21 @@ def report_attention() -> None:
     del os.environ["TORCH_TPU_VERIFY"]
 
 
+def report_blocks() -> None:
+    def run(mask: flex.BlockMask) -> None:
+        torch.autograd.grad(attend(*inputs, block_mask=mask).sum(), inputs)[0].cpu()
+
+    inputs = [torch.randn(1, 4, 8192, 64).to("tpu").requires_grad_() for _ in range(3)]
+    attend: Any = torch.compile(flex.flex_attention)
+    for name, is_seen in {
+        "causal": lambda b, h, i, j: i >= j,
+        "a window of 256": lambda b, h, i, j: (i >= j) & (i - j < 256),
+    }.items():
+        mask = flex.create_block_mask(is_seen, None, None, 8192, 8192, "tpu")
+        best = min(timeit.repeat(functools.partial(run, mask), number=1, repeat=4))
+        print(f"flex_attention over 8,192 tokens and back, {name}: {best * 1e3:.0f} ms")
+
+
 def multiply(x: Tensor, weights: Tensor, sizes: Tensor) -> None:
     torch.tpu.ops.ragged_dot(x, weights, sizes).cpu()
 
@@ -55,4 +72,5 @@ if __name__ == "__main__":
         report_attention()
     else:
         print("Leaving out attention, which needs libtpu", file=sys.stderr)
+    report_blocks()
     report_ragged()

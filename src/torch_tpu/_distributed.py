@@ -19,8 +19,10 @@ def create_backend(options: Any, _: object = None) -> Any:
         return dist.ProcessGroupGloo(PrefixStore(purpose, options.store), *place, options.timeout)
 
     # Our own, since a checkpoint may be saved through the group's Gloo from another thread.
-    hosts = connect("hosts/"), connect("talk/")
-    return _C.create_backend(options.group_id, options.global_ranks_in_group, options.store, *hosts)
+    data = connect("hosts/")
+    talk = connect("talk/") if options.group_size > 1 else data
+    ranks = options.global_ranks_in_group
+    return _C.create_backend(options.group_id, ranks, options.store, data, talk)
 
 
 def register() -> None:

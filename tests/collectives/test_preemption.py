@@ -43,7 +43,8 @@ def write_data(self, *arguments):
     return result
 
 FileSystemWriter.write_data = write_data
-register_optimizer_step_pre_hook(lambda *_: die_once("mid-step", 3, (folder / "3/.metadata").exists()))
+first = folder / "3/.metadata"
+register_optimizer_step_pre_hook(lambda *_: die_once("mid-step", 3, first.exists()))
 pretrain.main()
 print("compilations", torch.tpu.metrics()["compilations"], flush=True)
 """

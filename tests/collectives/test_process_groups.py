@@ -6,6 +6,7 @@ import textwrap
 
 import pytest
 from ranks import free_port, job_tests, loopback_environment
+from support import BUILD
 
 pytestmark = pytest.mark.usefixtures("quick_children")
 
@@ -80,6 +81,14 @@ test_all_on_four_ranks = job_tests(
         "libraries.expert_parallel_with_the_kernel",
     ],
     slow=True,
+)
+test_offers_with_an_interconnect = job_tests(
+    4,
+    ["fusion.posts_keep_their_order"],
+    slow=True,
+    TORCH_TPU_PLATFORM=str(BUILD / "librecording_plugin.so"),
+    REPLAY_PLATFORM="tpu",
+    TORCH_TPU_CACHE_DIR="off",
 )
 test_eight_ranks = job_tests(
     8, [f"training.{name}" for name in ("ddp", "fsdp", "tensor_parallel", "fused_steps")], slow=True

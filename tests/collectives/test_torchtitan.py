@@ -16,7 +16,7 @@ LENGTH, BATCH, STEPS = 256, 4, 6
 MODELS = {
     "llama": ("llama3", "llama3_debugmodel"),
     "varlen": ("llama3", "llama3_debugmodel_varlen_attn"),
-    "experts": ("qwen3", "qwen3_moe_debug"),
+    "experts": ("deepseek_v3", "deepseek_v3_debugmodel"),
 }
 pytestmark = [pytest.mark.titan, pytest.mark.usefixtures("quick_children")]
 
@@ -49,7 +49,7 @@ def titan(folder, model, ranks, *options):
     command += f" -m torchtitan.train --module {module} --config {config} --debug.seed 0"
     command += f" --hf-assets-path . --dataloader.dataset-path corpus --training.seq-len {LENGTH}"
     command += f" --training.steps {STEPS} --training.mixed-precision-param float32"
-    command += " --checkpoint.enable"
+    command += " --checkpoint.enable --training.disable-cuda-graphs"
     environment = loopback_environment(
         HF_HUB_OFFLINE="1",
         HF_DATASETS_CACHE=str(folder / "datasets"),
@@ -102,7 +102,7 @@ def degrees(**given):
 LAYOUTS = {
     "fsdp-tensor": degrees(data_parallel_shard=2, tensor_parallel=2),
     "context-pipeline": degrees(data_parallel_shard=1, context_parallel=2, pipeline_parallel=2),
-    "fsdp-experts": degrees(data_parallel_shard=4, expert_parallel=2),
+    "fsdp-tensor-experts": degrees(data_parallel_shard=2, tensor_parallel=2, expert_parallel=2),
 }
 
 
@@ -113,11 +113,14 @@ LAYOUTS = {
         ("llama", "fsdp-tensor"),
         ("llama", "context-pipeline"),
         ("varlen", "fsdp-tensor"),
-        *(("experts", layout) for layout in LAYOUTS),
+        ("experts", "fsdp-tensor-experts"),
+        ("experts", "context-pipeline"),
     ],
 )
 def test_losses_match_one_rank_and_compiling_ends(model, layout, mode, folder):
     expected = on_one_rank(folder, model)
     losses, after_step_3 = train(folder, model, 4, f"{LAYOUTS[layout]} {mode}")
     assert losses == pytest.approx(expected, abs=2e-3) and losses[-1] < losses[0]
-    assert "compil" not in after_step_3, after_step_3
+    # Its exchange between experts reads the counts of tokens, which reach new buckets as it learns.
+    late = re.findall(r"torch_tpu: compiled .*", after_step_3)
+    assert all("a size changed" in line for line in late) if "experts" in layout else not late, late

@@ -157,3 +157,13 @@ def test_the_pallas_kernel_trains_as_the_formula_does(mode):
     assert last < first
     expected = figures(run("pallas_kernel.py", "--steps=10", "--device=cpu"))
     assert [first, last] == pytest.approx(expected, abs=2e-4)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_pretrain(mode):
+    options = ["--tensor=2", "--steps=8", "--layers=2", "--length=32", *mode]
+    output = run("pretrain.py", *options, processes=4)
+    losses = [
+        float(x) for x in re.findall(r"loss ([\d.]+), [\d,]+ tokens a second, [\d.]+% of", output)
+    ]
+    assert len(losses) == 8 and losses[-1] < losses[0] - 1

@@ -26,14 +26,15 @@ def loopback_environment(**settings):
     return environment
 
 
-def launch(size, checks, folder):
+def launch(size, checks, folder, **settings):
     """Gives what went wrong in each check, or None. A rank stops at its first failure."""
     torchrun = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={size}"]
     address = ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     job = subprocess.run(
         [*torchrun, *address, "-m", "ranks", folder, *checks],
         env=loopback_environment(
-            TORCHINDUCTOR_CACHE_DIR=str(folder / "torch"), TORCH_TPU_CACHE_DIR=str(folder / "cache")
+            TORCHINDUCTOR_CACHE_DIR=str(folder / "torch"),
+            **{"TORCH_TPU_CACHE_DIR": str(folder / "cache")} | settings,
         ),
         capture_output=True,
         text=True,
@@ -49,7 +50,7 @@ def launch(size, checks, folder):
     }
 
 
-def job_tests(size, checks, slow=False):
+def job_tests(size, checks, slow=False, **settings):
     """A test for each check. The first of them runs the job."""
     outcomes = {}
 
@@ -57,7 +58,7 @@ def job_tests(size, checks, slow=False):
     def test(check, tmp_path_factory):
         if not outcomes:
             outcomes.update(dict.fromkeys(checks, "the job failed"))
-            outcomes.update(launch(size, checks, tmp_path_factory.mktemp("job")))
+            outcomes.update(launch(size, checks, tmp_path_factory.mktemp("job"), **settings))
         assert outcomes[check] is None, outcomes[check]
 
     return pytest.mark.slow(test) if slow else test

@@ -40,7 +40,7 @@ def compiled_graphs_fuse(rank, size):
         assert (grown["executions"], grown["collectives"]) == (1, 4 * len(groups))
 
 
-def a_rank_may_go_its_own_way(rank, size):
+def a_rank_may_go_its_own_way(rank, size, has_values=True):
     """In turn each rank logs, runs the ops uncompiled, and has another graph."""
     groups, compiled = groups_of(size), torch.compile(exchange, fullgraph=True)
     other = torch.compile(lambda x, groups: exchange(x * 2 / 2, groups), fullgraph=True)
@@ -54,8 +54,15 @@ def a_rank_may_go_its_own_way(rank, size):
     for odd in range(size):
         for form in (logging, exchange, other, compiled):
             with counting() as grown:
-                assert_close((form if rank == odd else compiled)(x + 0, groups).cpu(), expected)
+                result = (form if rank == odd else compiled)(x + 0, groups).cpu()
+            if has_values:
+                assert_close(result, expected)
             assert (grown["executions"] <= 3) == (form in (logging, compiled))
+
+
+def posts_keep_their_order(rank, size):
+    """For a plugin that poses as a TPU and computes nothing. There a collective does not wait."""
+    a_rank_may_go_its_own_way(rank, size, has_values=False)
 
 
 def subgroups_fuse_alone(rank, size):

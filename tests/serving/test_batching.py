@@ -65,6 +65,7 @@ def test_generate_batch_with_its_defaults_and_past_the_positions_of_the_model(ki
     wanted = expected(model, inputs)
     # The attention of the last cannot be paged, so Transformers' own path would fill the memory.
     config = transformers.ContinuousBatchingConfig(num_blocks=8, max_batch_tokens=512)
+    model.set_attn_implementation("flash_attention_2" if kind == "llama" else "eager")
     results = model.to("tpu").generate_batch(
         inputs, GREEDY, config if kind == "diffllama" else None, warmup=False
     )

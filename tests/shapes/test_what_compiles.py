@@ -77,14 +77,12 @@ ENTRIES = {
     ),
     "A change of padding": (made_together, [2, 3, 4], [5, 6]),
 }
-# tests/collectives has the ranks for this one.
-ELSEWHERE = {"Fused collectives"}
 
 
 def test_the_list_is_that_of_the_manual():
     page = (pathlib.Path(__file__).parents[2] / "docs" / "execution.md").read_text()
     section = page.split("### What still compiles anew")[1].split("\n## ")[0]
-    assert set(re.findall(r"^- \*\*(.+?)\.?\*\*", section, re.MULTILINE)) == {*ENTRIES, *ELSEWHERE}
+    assert set(re.findall(r"^- \*\*(.+?)\.?\*\*", section, re.MULTILINE)) == set(ENTRIES)
 
 
 @pytest.mark.parametrize("name", ENTRIES)
@@ -104,7 +102,7 @@ def test_the_manual_has_every_refusal_of_the_padding_rules():
         for name, body in re.findall(r"Value (\w+)\(\) const \{(.*?)\n  \}", rules, re.DOTALL)
         if "require_fixed" in body or "CannotPad" in body
     }
-    # `run` refuses collectives, and a reshape only refuses sizes of 1.
+    # `run` refuses ops that only passes make, and a reshape only refuses sizes of 1.
     assert refusing == {
         "run",
         "padded_reshape",

@@ -35,13 +35,13 @@ class _Axis:
 
     def __init__(self, length: int, block: int, device: torch.device) -> None:
         self.length, self.block, self.device = length, block, device
-        self.size = _TILE if length > _LONGEST_WHOLE else length
+        self.size = _TILE if length > _LONGEST_WHOLE else max(length, 1)
         self.count = -(-length // self.size)
 
     def split(self, x: Tensor) -> Tensor:
         """From [batch, heads, length, features] to a first axis of tiles."""
         padded = functional.pad(x, (0, 0, 0, self.count * self.size - self.length))
-        return padded.unflatten(2, (self.count, self.size)).movedim(2, 0)
+        return torch.unflatten(padded, 2, (self.count, self.size)).movedim(2, 0)
 
     def join(self, x: Tensor) -> Tensor:
         return x.movedim(0, 2).flatten(2, 3)[:, :, : self.length]
@@ -98,8 +98,8 @@ class _Problem:
         self, initial: list[Tensor], body: Callable[[Tensor, Tensor, list[Tensor]], list[Tensor]]
     ) -> list[Tensor]:
         turn = self._kinds.new_zeros(1, dtype=torch.int64)
-        if self.rows.count == self.columns.count == 1:
-            return body(turn, turn, initial)
+        if (tiles := self.rows.count * self.columns.count) <= 1:
+            return body(turn, turn, initial) if tiles else initial
         is_seen = (self._kinds != _SKIPPED).any(0).any(0).float()
         shared = self.rows.overlaps(len(is_seen)) @ is_seen
         is_unseen = (shared @ self.columns.overlaps(is_seen.shape[1]).T).flatten() == 0
@@ -119,7 +119,7 @@ class _Problem:
         """In the model's dtype, and not rounded to it."""
         a, b = (x.to(self.query.dtype).flatten(0, 1) for x in (a, b))
         y = torch.bmm(a, b) if a.dtype == self.wide else torch.bmm(a, b, self.wide)
-        return y.unflatten(0, (self.batch, -1))
+        return torch.unflatten(y, 0, (self.batch, -1))
 
     def grouped(self, x: Tensor) -> Tensor:
         """The queries that share a key head are the rows of one product."""
@@ -156,7 +156,7 @@ def _finite(peak: Tensor) -> Tensor:
 
 def _like(model: Tensor, x: Tensor) -> Tensor:
     """Tracing promises the order in memory of the model."""
-    order = sorted(range(3), key=lambda axis: -model.stride(axis))
+    order = sorted(range(3), key=lambda axis: -model.stride()[axis])
     return torch.empty_permuted(x.shape, [*order, 3], dtype=model.dtype, device=x.device).copy_(x)
 
 

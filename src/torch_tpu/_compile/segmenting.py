@@ -31,7 +31,7 @@ _COLLECTIVES = (
     "_dtensor",
 )
 # The others involve the hosts, or only some of the ranks.
-_FUSABLE = ("all_reduce", "all_gather", "reduce_scatter", "broadcast", "wait_tensor")
+_FUSABLE = ("all_reduce", "all_gather", "reduce_scatter", "broadcast")
 
 
 def _tensors(nodes: Iterable[Node]) -> list[torch.Tensor]:
@@ -69,10 +69,15 @@ def _is_collective(node: Node) -> bool:
 
 
 def _is_fusable(node: Node) -> bool:
-    name, arguments = node.target._opname, node.args  # type: ignore[union-attr]
+    # A wait goes with its collective, since only that one's own tensor leads to its work.
+    while node.target is operator.getitem or "wait_tensor" in str(node.target):
+        node = node.all_input_nodes[0]
+    if not _is_collective(node):
+        return False
+    name: str = node.target._opname  # type: ignore[union-attr]
     if name == "all_to_all_single":
-        return len(set(tree_leaves(arguments[1:3]))) == 1
-    return name == "shard_dim_alltoall" or bool(name.startswith(_FUSABLE))
+        return len(set(tree_leaves(node.args[1:3]))) == 1
+    return name.startswith(_FUSABLE)
 
 
 def _may_draw(node: Node) -> bool:

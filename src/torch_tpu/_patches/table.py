@@ -105,7 +105,7 @@ PATCHES = (
     Patch(
         module="torch.distributed.distributed_c10d",
         versions=_TORCH,
-        reason="torchrun keeps its store over a restart, so ranks may read the addresses of dead ones.",
+        reason="torchrun keeps its store over a restart, so ranks may read dead ones' addresses.",
         function="torch.distributed:ignore_earlier_attempts",
         test="collectives/test_preemption.py::test_a_restarted_job_goes_on_as_if_never_stopped",
         needs=("PrefixStore",),
@@ -395,6 +395,7 @@ PATCHES = (
         calls={
             "hook_cached_tensor_meta": 2,
             "ContinuousBatchingManager._run_probe_and_infer_num_sectors": 2,
+            "ContinuousBatchingManager.switch_to_cb_friendly_attn": 3,
             "ContinuousBatchProcessor._generation_step": 2,
             "ContinuousBatchProcessor.warmup": 2,
         },

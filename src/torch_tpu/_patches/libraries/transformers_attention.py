@@ -1,4 +1,4 @@
-"""Gives Transformers' padding-free batches attention that needs no mask, and FlashAttention's name."""
+"""Attention with no mask for Transformers' padding-free batches, and for "flash_attention_2"."""
 
 import functools
 import inspect
@@ -151,7 +151,7 @@ def _flash(
     for name in ("softcap", "s_aux", "block_table"):
         if others.get(name) is not None:
             raise NotImplementedError(
-                f'flash attention on "tpu" takes no {name}; use attn_implementation="flex_attention"'
+                f'flash attention on "tpu" takes no {name}; use "flex_attention" or "eager"'
             )
     query, key, value = _in_one_dtype(query, key, value)
     if not isinstance(sliding_window, tuple):

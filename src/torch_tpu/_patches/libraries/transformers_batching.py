@@ -12,7 +12,7 @@ def _batching() -> Any:
 
     from torch_tpu._serving import batching
 
-    for name in ("sdpa", "paged|eager"):
+    for name in ("sdpa", "paged|eager", *(f"flash_attention_{n}" for n in (2, 3, 4))):
         ALL_ATTENTION_FUNCTIONS[name] = batching.redirected(ALL_ATTENTION_FUNCTIONS[name])
     return batching
 
@@ -29,6 +29,13 @@ def adapt(module: Any) -> None:
         manager._run_probe_and_infer_num_sectors,
     )
     run, warm_up = processor._generation_step, processor.warmup
+
+    switch = manager.switch_to_cb_friendly_attn
+
+    @functools.wraps(switch)
+    def never_to_flash(self: Any, model: Any, auto_switch_to_flash: bool = True) -> None:
+        """It would look on the Hub for a kernel, which is for other devices."""
+        switch(self, model, auto_switch_to_flash and model.device.type != "tpu")
 
     def find_our_layers(model: Any, num_tokens: int) -> Any:
         is_on_device = model.device.type == "tpu"
@@ -61,6 +68,7 @@ def adapt(module: Any) -> None:
 
         return method
 
+    manager.switch_to_cb_friendly_attn = never_to_flash
     module.hook_cached_tensor_meta = find_our_layers
     module.PagedAttentionCache, module.ContinuousBatchingIOs = new_cache_of_ours, new_steps_of_ours
     manager._run_probe_and_infer_num_sectors = count_our_sectors

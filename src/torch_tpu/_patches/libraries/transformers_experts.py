@@ -19,7 +19,7 @@ def _through_all_ranks(ep: Any, x: Tensor, experts: Tensor, weights: Tensor) -> 
     group, most = ep.ep_mesh.get_group(), torch.tensor(len(x), device="cpu")
     dist.all_reduce(most, dist.ReduceOp.MAX, group)
 
-    def gathered(own: Tensor, fill: int) -> Tensor:
+    def gathered(own: Tensor, fill: int) -> Any:
         padded = functional.pad(own, (0, 0, 0, int(most) - len(own)), value=fill)
         return collectives.all_gather_tensor_autograd(padded, 0, group)
 

@@ -1,4 +1,4 @@
-"""Keeps process groups working for CPU tensors now that there is an accelerator, and after restarts."""
+"""Keeps process groups working for CPU tensors beside an accelerator, and after a restart."""
 
 import datetime
 import functools
