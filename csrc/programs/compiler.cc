@@ -122,8 +122,16 @@ Compiler::JobPtr Compiler::lower(const BlockSource& source) {
                 .has_collectives = !source.ranks.empty(),
                 .key = source.key};
   job->dump = std::make_unique<diagnostics::Dump>(source.key.hex(), diagnostics_.reports);
-  job->stablehlo = platform.to_stablehlo(source.graph, job->block.donations,
-                                         platform::observe_passes(diagnostics_, *job->dump));
+  ir::Graph graph = source.graph;
+  std::vector<int64_t> donations = job->block.donations;
+  // For runtime::Device::turn.
+  if (job->block.has_collectives && source.devices.empty()) {
+    graph.parameters.push_back(ir::make(ir::Op::Parameter, ir::DType::U32, {1}));
+    graph.results.push_back(graph.parameters.back());
+    donations.push_back(-1);
+  }
+  job->stablehlo =
+      platform.to_stablehlo(graph, donations, platform::observe_passes(diagnostics_, *job->dump));
   job->lines = std::ranges::count(job->stablehlo, '\n');
   // XLA ends the process if it runs out while it compiles.
   constexpr int64_t kBytesToBegin = 16 << 20, kBytesPerLine = 32 << 10;

@@ -22,6 +22,9 @@ struct Device {
   Flags flags;
   // What has been launched, and may be running.
   LaunchQueue queue;
+  // The hosts carry one collective at a time, and the plugin might run two blocks at once. So each
+  // block that has some takes this as a last argument, and gives the next as a last result.
+  std::atomic<std::shared_ptr<pjrt::Buffer>> turn;
   diagnostics::MemoryUse memory;
 };
 

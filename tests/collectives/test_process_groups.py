@@ -73,6 +73,7 @@ test_all_on_four_ranks = job_tests(
     4,
     [
         *EVERYTHING,
+        "fusion.a_language_model_settles",
         "parallelism.hybrid_sharding",
         "parallelism.fsdp_with_experts",
         "libraries.trainer_with_fsdp",

@@ -7,7 +7,7 @@ import pytest
 import torch
 from support import counting, padding
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.attention.varlen import varlen_attn
+from torch.nn.attention.varlen import varlen_attn, varlen_attn_out
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 from torch.testing import assert_close
 from torch.tpu.ops import splash_sdpa
@@ -158,6 +158,16 @@ def test_padding_moves_no_dropped_weight():
     assert grown["padded_executions"] > 0
 
 
+def test_a_mask_may_be_causal_too():
+    def attend(q, k, v, bias):
+        if q.is_cpu:
+            return sdpa(q, k, v, bias + bias.new_full((5, 7), -torch.inf).triu(1), enable_gqa=True)
+        return sdpa(q, k, v, bias, is_causal=True, enable_gqa=True)
+
+    tensors = [*operands(5, 7), torch.randn(5, 7)]
+    assert_close(*(with_gradients(attend, tensors, device) for device in ("tpu", "cpu")))
+
+
 def test_dropout_and_packed_sequences_compiled(fresh_dynamo):
     def attend(q, k, v, bias):
         starts = torch.tensor([0, 2, 6], dtype=torch.int32, device="tpu")
@@ -212,6 +222,7 @@ def test_packed_keys_may_lie_in_pages():
         "block_table": table.to("tpu"),
     }
     actual = varlen_attn(*given, None, 2, 6, **options).cpu()
+    assert_close(varlen_attn_out(given[0] * 0, *given, None, 2, 6, **options).cpu(), actual)
     for row, (request, seen) in enumerate([(0, 6), (1, 2), (1, 3)]):
         k, v = (x[table[request]].flatten(0, 1)[:seen].transpose(0, 1) for x in (keys, values))
         assert_close(actual[row], sdpa(query[row, :, None], k, v)[:, 0])

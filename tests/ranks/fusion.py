@@ -1,11 +1,13 @@
 """When collectives join a program, and when they do not."""
 
 import pytest
+import tiny_models
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 from support import counting, padding
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.testing import assert_close
 from torch.tpu.distributed import spmd_safe
 
@@ -104,3 +106,23 @@ def lengths_that_change_settle(rank, size):
         programs.append(grown["programs"])
     assert_close(*map(training.weights, models))
     assert grown["executions"] <= 2 and sum(programs[12:]) == 0, programs
+
+
+def a_language_model_settles(rank, size):
+    """The ranks' batches differ in length, and some have no padding."""
+    model, reference = tiny_models.llama(), tiny_models.llama()
+    reference.load_state_dict(model.state_dict())
+    for module in (*model.model.layers, model):
+        fully_shard(module)
+    for step, row in enumerate(torch.randint(9, 30, (5, size)).tolist()):
+        batches = [{"input_ids": tiny_models.tokens(2, length)} for length in row]
+        for each, batch in enumerate(batches):
+            batch |= {"labels": batch["input_ids"], "attention_mask": torch.ones(2, row[each])}
+            batch["attention_mask"][0, -3:] = (step + each) % 2
+            (reference(**batch, use_cache=False).loss / size).backward()
+        with counting() as grown, spmd_safe():
+            own = {name: x.to("tpu") for name, x in batches[rank].items()}
+            model(**own, use_cache=False).loss.backward()
+    assert (grown["programs"], grown["executions"]) == (0, 1)
+    for x, y in zip(model.parameters(), reference.parameters(), strict=True):
+        assert_close(x.grad.full_tensor().cpu(), y.grad, rtol=1e-4, atol=1e-5)

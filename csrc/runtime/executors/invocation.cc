@@ -83,6 +83,15 @@ void Invocation::require_memory() const {
   if (program_.schedule.steps.size() > 1) require_room(device_, program_.peak_bytes);
 }
 
+// A block that failed has spoiled its turn, so an idle device begins with a new one.
+std::shared_ptr<pjrt::Buffer> Invocation::next_turn() const {
+  const LaunchPtr newest = device_.queue.newest();
+  std::shared_ptr<pjrt::Buffer> turn = device_.turn;
+  if (turn && (has_taken_turn_ || (newest && !newest->finished()))) return turn;
+  runtime_.agreement.wait_for_hosts();
+  return std::make_shared<pjrt::Buffer>(upload_words(device_, std::array{0U}));
+}
+
 void Invocation::launch_step(size_t index, const std::vector<bool>& donatable) {
   const blocks::Schedule::Step& step = program_.schedule.steps[index];
   const programs::Block& block = *program_.blocks[step.block];
@@ -107,13 +116,18 @@ void Invocation::launch_step(size_t index, const std::vector<bool>& donatable) {
   }
   if (words_[index] != nullptr) arguments.push_back(words_[index]);
 
-  // The hosts carry one collective at a time, and the plugin might run two blocks at once.
-  if (block.has_collectives && !runtime_.backend().platform->capabilities().has_interconnect) {
-    const auto before = std::exchange(latest_with_collectives_, index);
-    before ? parts_[*before].done.wait() : runtime_.agreement.wait_for_hosts();
-  }
+  const bool takes_turn =
+      block.has_collectives && !runtime_.backend().platform->capabilities().has_interconnect;
+  const std::shared_ptr<pjrt::Buffer> turn = takes_turn ? next_turn() : nullptr;
+  if (turn) arguments.push_back(turn->get());
   const int launch_id = block.has_collectives ? selection_.launch_id + static_cast<int>(index) : 0;
-  auto [results, done] = runtime_.runner.execute(block, device_, arguments, kept, launch_id);
+  auto [results, done] =
+      runtime_.runner.execute(block, device_, arguments, kept, launch_id, takes_turn);
+  if (turn) {
+    device_.turn = std::make_shared<pjrt::Buffer>(std::move(results.back()));
+    results.pop_back();
+    has_taken_turn_ = true;
+  }
 
   Launch::Part& part = parts_.emplace_back(Launch::Part{std::move(done)});
   part.donated.reserve(overwritten.size());
@@ -154,7 +168,7 @@ std::vector<Value> Invocation::launch(const std::vector<bool>& donatable) {
   launched = std::make_shared<Launch>(selection_.program, std::move(parts_),
                                       nodes_at(trace_, trace_.checks()));
   device_.queue.push(launched);
-  if (latest_with_collectives_) {
+  if (has_taken_turn_) {
     runtime_.agreement.yield_to([launch = std::weak_ptr(launched)] {
       if (const LaunchPtr running = launch.lock()) running->settle();
     });

@@ -17,6 +17,7 @@ class Invocation final : public Prepared {
   programs::ProgramSelector::Inputs padding_of_inputs() const;
   void upload_scalars();
   void require_memory() const;
+  std::shared_ptr<pjrt::Buffer> next_turn() const;
   void launch_step(size_t index, const std::vector<bool>& donatable);
 
   // The other ranks would not agree on a program a second time.
@@ -35,8 +36,7 @@ class Invocation final : public Prepared {
   std::vector<PJRT_Buffer*> words_;
   std::vector<pjrt::Buffer> word_buffers_;
   std::vector<Launch::Part> parts_;
-  std::optional<size_t> latest_with_collectives_;
-  bool has_overwritten_inputs_ = false;
+  bool has_taken_turn_ = false, has_overwritten_inputs_ = false;
 };
 
 }  // namespace tpu::runtime

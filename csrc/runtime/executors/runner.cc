@@ -52,11 +52,13 @@ Value Runner::exchange(Device& device, collectives::Group& group, const std::vec
 
 pjrt::Execution Runner::execute(const programs::Block& block, const Device& device,
                                 std::span<PJRT_Buffer* const> arguments,
-                                std::span<const int64_t> kept, int launch_id) const {
+                                std::span<const int64_t> kept, int launch_id,
+                                bool gives_turn) const {
   Timeline& timeline = runtime_.diagnostics.timeline;
   const int64_t start = timeline.is_on() ? Timeline::now() : 0;
-  pjrt::Execution execution = block.executable.execute(
-      runtime_.pjrt_device(device.index), arguments, block.results.size(), kept, launch_id);
+  pjrt::Execution execution =
+      block.executable.execute(runtime_.pjrt_device(device.index), arguments,
+                               block.results.size() + (gives_turn ? 1 : 0), kept, launch_id);
   ++runtime_.diagnostics.metrics.launches;
   if (start != 0) {
     execution.done.on_ready(

@@ -26,7 +26,8 @@ class Runner : public Executor {
   // As pjrt::Executable::execute, but profiled.
   pjrt::Execution execute(const programs::Block& block, const Device& device,
                           std::span<PJRT_Buffer* const> arguments,
-                          std::span<const int64_t> kept = {}, int launch_id = 0) const;
+                          std::span<const int64_t> kept = {}, int launch_id = 0,
+                          bool gives_turn = false) const;
 
  protected:
   Runtime& runtime_;

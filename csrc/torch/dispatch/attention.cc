@@ -42,7 +42,7 @@ c10::SymIntArrayRef batch_of(const Tensor& x) {
 
 // PyTorch composes the rest from other ops, and finds the mistakes.
 bool can_fuse(const Tensor& query, const Tensor& key, const Tensor& value, const Mask& mask,
-              double dropout, bool causal, bool grouped) {
+              double dropout, bool grouped) {
   const auto is_operand = [&](const Tensor& x) {
     return is_plain(x) && x.is_floating_point() && x.dtype() == query.dtype() && x.dim() >= 2 &&
            at::is_expandable_to(batch_of(x), batch_of(query)) && x.dim() <= query.dim();
@@ -58,7 +58,7 @@ bool can_fuse(const Tensor& query, const Tensor& key, const Tensor& value, const
   if (!mask || !mask->defined()) return true;
   c10::SymDimVector scores(query.sym_sizes().begin(), query.sym_sizes().end());
   scores.back() = key.sym_size(-2);
-  return !causal && is_plain(*mask) && at::is_expandable_to(mask->sym_sizes(), scores) &&
+  return is_plain(*mask) && at::is_expandable_to(mask->sym_sizes(), scores) &&
          (mask->dtype() == c10::kBool || mask->dtype() == c10::kFloat ||
           mask->dtype() == query.dtype());
 }
@@ -77,7 +77,7 @@ Tensor with_four_dimensions(Tensor x, const Tensor& query, bool may_broadcast) {
 
 Tensor attention(const Tensor& query, const Tensor& key, const Tensor& value, const Mask& mask,
                  double dropout, bool causal, std::optional<double> scale, bool grouped) {
-  if (!can_fuse(query, key, value, mask, dropout, causal, grouped)) {
+  if (!can_fuse(query, key, value, mask, dropout, grouped)) {
     return at::native::scaled_dot_product_attention(query, key, value, mask, dropout, causal, scale,
                                                     grouped);
   }
@@ -92,10 +92,9 @@ Tensor attention(const Tensor& query, const Tensor& key, const Tensor& value, co
 }
 
 int64_t choose(const Tensor& query, const Tensor& key, const Tensor& value, const Mask& mask,
-               double dropout, bool causal, std::optional<double> /*scale*/, bool grouped) {
-  const bool is_direct = can_fuse(query, key, value, mask, dropout, causal, grouped) &&
-                         query.dim() == 4 && batch_of(query) == batch_of(key) &&
-                         batch_of(query) == batch_of(value);
+               double dropout, bool /*causal*/, std::optional<double> /*scale*/, bool grouped) {
+  const bool is_direct = can_fuse(query, key, value, mask, dropout, grouped) && query.dim() == 4 &&
+                         batch_of(query) == batch_of(key) && batch_of(query) == batch_of(value);
   return static_cast<int64_t>(is_direct ? at::SDPBackend::overrideable : at::SDPBackend::math);
 }
 
@@ -121,11 +120,12 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> gradients(
   const Tensor keys = key.repeat_interleave(group, 1), values = value.repeat_interleave(group, 1);
   const double factor = scale.value_or(1 / std::sqrt(static_cast<double>(query.size(3))));
   Tensor scores = query.matmul(keys.mT()) * factor;
-  const Tensor bias =
-      causal ? scores.new_ones({query.size(2), key.size(2)}, c10::kBool).tril() : mask;
-  if (bias.defined())
-    scores = bias.is_floating_point() ? scores + bias
-                                      : scores.masked_fill(bias.logical_not(), -INFINITY);
+  if (mask.defined())
+    scores = mask.is_floating_point() ? scores + mask
+                                      : scores.masked_fill(mask.logical_not(), -INFINITY);
+  if (causal)
+    scores = scores.masked_fill(scores.new_ones({query.size(2), key.size(2)}, c10::kBool).triu(1),
+                                -INFINITY);
   const Tensor weights = at::_safe_softmax(scores, 3).to(query.dtype());
   Tensor kept = weights.new_ones({});
   if (dropout != 0) {

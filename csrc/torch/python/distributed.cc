@@ -45,6 +45,7 @@ void bind_distributed(py::module_& module) {
   module.def("is_rank", [] { return runtime::Runtime::get().numbering.indices().own >= 0; });
   module.def("enter_fusion", [] { ++runtime::Runtime::get().fusion_regions; });
   module.def("leave_fusion", [] { --runtime::Runtime::get().fusion_regions; });
+  module.def("in_fusion", [] { return runtime::Runtime::get().fusion_regions > 0; });
   module.def("may_capture_collectives", unlocked(runtime::may_capture_collectives));
   module.def("find_chips", find_chips, py::arg("pci_devices") = "/sys/bus/pci/devices");
   module.def("require_free", unlocked(require_free));

@@ -38,6 +38,12 @@ def _is_full(mask: object) -> bool | None:
     return True if answer is None and _C.Step.is_all_ones(mask) else answer
 
 
+def _may_differ_between_ranks(mask: object) -> bool:
+    """Under spmd_safe, a rank whose batch happens to have no padding must run the same ops."""
+    is_on_device = isinstance(mask, torch.Tensor) and mask.device.type == "tpu"
+    return is_on_device and not torch.compiler.is_compiling() and _C.in_fusion()
+
+
 def answer_for_known_masks(module: Any) -> None:
     prepare = module._preprocess_mask_arguments
     causal, bidirectional = module._ignore_causal_mask_sdpa, module._ignore_bidirectional_mask_sdpa
@@ -51,6 +57,8 @@ def answer_for_known_masks(module: Any) -> None:
 
     @functools.wraps(causal)
     def may_skip_causal(mask: Any, queries: Any, keys: Any, offset: Any, *rest: Any) -> Any:
+        if _may_differ_between_ranks(mask):
+            return False
         answer = _is_full(mask) if isinstance(offset, int) and offset > 0 else None
         # Of a longer mask it looks only at a part.
         if answer is False and mask.shape[-1] <= keys:
@@ -59,7 +67,7 @@ def answer_for_known_masks(module: Any) -> None:
 
     @functools.wraps(bidirectional)
     def may_skip_bidirectional(mask: Any, *rest: Any) -> Any:
-        answer = _is_full(mask)
+        answer = False if _may_differ_between_ranks(mask) else _is_full(mask)
         return answer is not False and bidirectional(None if answer else mask, *rest)
 
     module._preprocess_mask_arguments = prepare_known

@@ -77,6 +77,15 @@ PATCHES = (
         calls={"associative_scan": 5},
     ),
     Patch(
+        module="torch.nn.attention.varlen",
+        versions=("2.13.0", _TORCH[1]),
+        reason="varlen_attn_out calls an op that only CUDA has.",
+        function="torch.attention:add_varlen_out",
+        test="ops/test_attention.py::test_packed_keys_may_lie_in_pages",
+        needs=("_varlen_attn", "_varlen_attn_out"),
+        is_new=True,
+    ),
+    Patch(
         module="torch.nn",
         versions=("2.13.0", _TORCH[1]),
         reason="A chunked linear_cross_entropy sums in bfloat16 on devices that it does not list.",
