@@ -5,12 +5,18 @@ JOBS ?= $(shell nproc)
 BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 export TPU_SKIP_MDS_QUERY := 1
+# Tests start a hundred processes, and each would compile what it imports anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 CXX_FILES := $(shell find csrc tests -name '*.cc' -o -name '*.h')
 LIBTPU := $(shell grep -o 'libtpu==[0-9.]*' pyproject.toml)
 # Its models import without the scorers that it depends on, which take a minute to install.
 LM_EVAL := lm-eval==0.4.13
 PYTEST := $(BIN)/python -m pytest -q -n $(JOBS) --dist loadfile
+# Where compiling is nearly all the cost, XLA generates plainer code, three times as fast.
+QUICK_CODE := --xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false
+# These test which programs are made. `make test` runs them in quick code, and `make test-slow` not.
+ABOUT_RECORDING := $(addprefix tests/,blocks compile graphs patches quantized shapes tensor)
 
 .PHONY: setup demo serve test test-slow test-titan conformance compat fuzz replay sanitize lint format bench \
   bench-serving bench-quantized wheel test-packages clean
@@ -19,8 +25,8 @@ setup: build/installed .venv/libtpu
 
 .venv/ready: requirements-dev.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --no-compile -r requirements-dev.txt
-	$(BIN)/pip install --quiet --no-compile --no-deps $(LM_EVAL)
+	$(BIN)/pip install --quiet -r requirements-dev.txt
+	$(BIN)/pip install --quiet --no-deps $(LM_EVAL)
 	touch $@
 
 # libtpu is published for x86-64 alone, and some package indexes withhold it. All else works without
@@ -61,10 +67,12 @@ serve: build/installed build/serve/ready
 	@exec build/serve/bin/python tools/serve.py --model="$$SERVE_MODEL" --port="$$SERVE_PORT" --args="$$SERVE_ARGS"
 
 test: setup build/serve/ready lint
-	$(PYTEST) -m 'not slow and not titan'
+	XLA_FLAGS='$(QUICK_CODE)' $(PYTEST) -m 'not slow' $(ABOUT_RECORDING)
+	$(PYTEST) -m 'not slow and not titan' $(addprefix --ignore=,$(ABOUT_RECORDING))
 
 test-slow: setup build/serve/ready
-	$(PYTEST) -m slow
+	$(PYTEST) -m 'not titan' $(ABOUT_RECORDING)
+	$(PYTEST) -m slow $(addprefix --ignore=,$(ABOUT_RECORDING))
 
 # torchtitan needs a newer torch than .venv has, and so a build of its own.
 build/titan/ready: requirements-titan.txt | .venv/ready
@@ -86,9 +94,8 @@ conformance: setup
 	PYTHONPATH=tests $(BIN)/python -m conformance --jobs $(JOBS) \
 	  $(if $(ONLY),--again all -- "$$ONLY",--page docs/coverage.md)
 
-# Compiling is nearly all the cost of these two, so XLA generates plainer code, three times as fast.
-# A few large models run too slowly in such code, so those that fail get the usual code too.
-compat fuzz: export XLA_FLAGS := --xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false
+# A few large models run too slowly in quick code, so those that fail get the usual code too.
+compat fuzz: export XLA_FLAGS := $(QUICK_CODE)
 compat fuzz: export TORCH_TPU_CACHE_DIR := off
 compat fuzz: export OMP_NUM_THREADS := 1
 

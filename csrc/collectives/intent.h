@@ -7,13 +7,8 @@ namespace tpu::collectives {
 
 // What a rank is about to do. agreement.h tells how these are exchanged.
 struct Intent {
-  enum class Kind : int64_t {
-    Alone,
-    AloneAndWaiting,
-    Counts,
-    Promise,
-    Offer
-  };  // NOLINT(performance-enum-size): it travels as numbers.
+  // NOLINTNEXTLINE(performance-enum-size): an intent travels as numbers of this size.
+  enum class Kind : int64_t { Alone, AloneAndWaiting, Counts, Promise, Offer };
 
   Kind kind;
   // Of a collective: its kind, combiner, dtype and count of elements. Of a program: the count of

@@ -26,6 +26,9 @@ def test_greedy_tokens_survive_chunks_shared_prefixes_and_preemption(served):
     server, model = served
     assert_greedy(server, model, mixed_jobs(24), spread=0.02)
     assert server.counter("num_preemptions_total") > 0
+    # Under that load, a page is seldom still there when the next request asks for it.
+    for _ in range(2):
+        assert_greedy(server, model, [(list(range(40)), {"max_tokens": 3})])
     assert server.counter("prefix_cache_hits_total") > 0
 
 

@@ -110,4 +110,6 @@ def test_the_manual_has_every_refusal_of_the_padding_rules():
         "padded_convolution",
         "padded_attention",
         "padded_ragged_matmul",
+        "padded_packed_matmul",
+        "padded_paged_attention",
     }

@@ -17,7 +17,8 @@ class GlooGroup final : public collectives::Group {
  public:
   // Waits for all members. `ranks` is empty for the world, which also learns where this rank is.
   static std::shared_ptr<GlooGroup> join(const std::string& name, const ir::Numbers& ranks,
-                                         c10::intrusive_ptr<c10d::Store> store, Connections gloo);
+                                         c10::intrusive_ptr<c10d::Store> store,
+                                         Connections connections);
 
   GlooGroup(int64_t id, ir::Numbers ranks, bool is_local, c10::intrusive_ptr<c10d::Store> store,
             Connections gloo);
