@@ -18,7 +18,7 @@ QUICK_CODE := --xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=f
 # These test which programs are made. `make test` runs them in quick code, and `make test-slow` not.
 ABOUT_RECORDING := $(addprefix tests/,blocks compile graphs patches quantized shapes tensor)
 
-.PHONY: setup demo serve test test-slow test-titan conformance compat fuzz replay sanitize lint format bench \
+.PHONY: setup demo serve test test-slow test-titan verify-gpu conformance compat fuzz replay sanitize lint format bench \
   bench-serving bench-quantized wheel test-packages clean
 
 setup: build/installed .venv/libtpu
@@ -93,6 +93,13 @@ conformance: setup
 	find build/conformance -name '*.jsonl' ! -newer build/installed -delete 2>/dev/null || true
 	PYTHONPATH=tests $(BIN)/python -m conformance --jobs $(JOBS) \
 	  $(if $(ONLY),--again all -- "$$ONLY",--page docs/coverage.md)
+
+build/gpu/ready: requirements-gpu.txt | .venv/ready
+	$(call layered_environment,.venv)
+
+verify-gpu: setup build/gpu/ready
+	find build/conformance -name '*.jsonl' ! -newer build/installed -delete 2>/dev/null || true
+	PYTHONPATH=tests build/gpu/bin/python -m conformance --jobs $(JOBS) --passes gpu -- "$$ONLY"
 
 # A few large models run too slowly in quick code, so those that fail get the usual code too.
 compat fuzz: export XLA_FLAGS := $(QUICK_CODE)

@@ -1,4 +1,4 @@
-"""Tests run with no fallback, an empty cache, and the TPU compiler checking every program."""
+"""Tests run with no fallback, an empty cache, and every program checked for a TPU."""
 
 import gc
 import importlib.util
@@ -18,7 +18,8 @@ if HAS_LIBTPU:
     os.environ.setdefault("TORCH_TPU_VERIFY", "v6e-1")
 
 import torch  # noqa: E402
-from support import QUICK_CODE, forget_programs  # noqa: E402
+import tpu_text  # noqa: E402
+from support import QUICK_CODE, forget_programs, stop_verifying  # noqa: E402
 
 from torch_tpu import _C  # noqa: E402
 
@@ -33,8 +34,8 @@ def pytest_collection_finish():
 def pytest_terminal_summary(terminalreporter):
     if not HAS_LIBTPU:
         terminalreporter.write_line(
-            "WARNING: libtpu is not installed. No program was compiled for a TPU, and the tests "
-            "that need its compiler were skipped.",
+            "WARNING: libtpu is not installed. No program was compiled for a TPU. jaxlib verified "
+            "their text, and the tests that need the compiler itself were skipped.",
             yellow=True,
             bold=True,
         )
@@ -44,14 +45,15 @@ def pytest_terminal_summary(terminalreporter):
 def isolated():
     torch.manual_seed(1234)
     forget_programs()
-    yield
-    torch.tpu.synchronize()
+    with tpu_text.checking():
+        yield
+        torch.tpu.synchronize()
 
 
 @pytest.fixture
-def unverified(monkeypatch):
-    """For programs whose ops other tests compile for a TPU, where that would only cost time."""
-    monkeypatch.delenv("TORCH_TPU_VERIFY", raising=False)
+def unverified(monkeypatch, isolated):
+    """For programs whose ops other tests check for a TPU, where that would only cost time."""
+    stop_verifying(monkeypatch)
 
 
 @pytest.fixture
@@ -62,10 +64,17 @@ def quick_children(monkeypatch):
 
 
 @pytest.fixture
-def verified(monkeypatch):
+def verified(monkeypatch, isolated):
+    """Undoes the `unverified` of a whole file."""
+    _C.keep_tpu_texts(True)
+    if HAS_LIBTPU:
+        monkeypatch.setenv("TORCH_TPU_VERIFY", "v6e-1")
+
+
+@pytest.fixture
+def libtpu(verified):
     if not HAS_LIBTPU:
         pytest.skip("libtpu is not installed")
-    monkeypatch.setenv("TORCH_TPU_VERIFY", "v6e-1")
 
 
 @pytest.fixture

@@ -13,6 +13,7 @@ EXACT = {"rtol": 0, "atol": 0}
 EXPERTS_REPOSITORY = pathlib.Path(__file__).parents[1] / "kernels" / "experts"
 BUILD = pathlib.Path(__file__).parents[1] / "build"
 STRICT_PLUGIN = BUILD / "libstrict_plugin.so"
+POSING_PLUGIN = BUILD / "libposing_plugin.so"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Plainer code, made three times as fast: for child processes and sweeps, which mostly compile.
 QUICK_CODE = "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false"
@@ -67,6 +68,13 @@ def forget_programs():
     from torch_tpu import _C
 
     _C.forget_programs()
+
+
+def stop_verifying(monkeypatch):
+    from torch_tpu import _C
+
+    _C.keep_tpu_texts(False)
+    monkeypatch.delenv("TORCH_TPU_VERIFY", raising=False)
 
 
 def fresh_copy(value, device):

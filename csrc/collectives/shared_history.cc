@@ -13,6 +13,7 @@ constexpr int64_t kDiverged = -1;
 
 bool has_room(const shapes::Padding& padding, const Numbers& values) {
   for (size_t i = 0; i < values.size(); ++i) {
+    if (values[i] > shapes::kLargestNumber) return false;
     if (padding.capacities[i] > 0 && (values[i] <= 0 || values[i] > padding.capacities[i]))
       return false;
   }
@@ -77,9 +78,10 @@ std::vector<std::pair<shapes::Padding, bool>> SharedHistory::propose(
   if (auto padding = may_pad ? shapes::choose_padding(trace, pattern_, {highest}) : std::nullopt)
     proposals.emplace_back(std::move(*padding), !has_varying_size(trace, pattern_));
   if (!has_varying_size(trace, now)) {
-    const size_t offsets = shapes::match(now, highest).value_or(Numbers()).size();
+    const Numbers offsets = shapes::match(now, highest).value_or(Numbers());
+    if (!has_room({now, Numbers(offsets.size())}, offsets)) return proposals;
     proposals.emplace(vote.steady_runs < kRunsToEarnExact ? proposals.end() : proposals.begin(),
-                      shapes::Padding{now, Numbers(offsets)}, true);
+                      shapes::Padding{now, Numbers(offsets.size())}, true);
   }
   return proposals;
 }

@@ -134,6 +134,12 @@ bool captures_generate() { return flag("TORCH_TPU_CAPTURE_GENERATE", true); }
 
 bool log_compiles() { return flag("TORCH_TPU_LOG_COMPILES", false); }
 
+bool chip_generator() {
+  const std::string value = lower(text("TORCH_TPU_RANDOM").value_or("threefry"));
+  if (value != "threefry" && value != "chip") reject("TORCH_TPU_RANDOM", "threefry or chip");
+  return value == "chip";
+}
+
 std::optional<std::filesystem::path> dump_directory() {
   return optional_path("TORCH_TPU_DUMP_DIR");
 }
@@ -152,6 +158,7 @@ void validate() {
   padding();
   captures_generate();
   log_compiles();
+  chip_generator();
 }
 
 std::vector<std::string> names() {
@@ -159,7 +166,8 @@ std::vector<std::string> names() {
           "TORCH_TPU_CACHE_DIR",       "TORCH_TPU_CACHE_SIZE",   "TORCH_TPU_FALLBACK",
           "TORCH_TPU_VERIFY",          "TORCH_TPU_PADDING",      "TORCH_TPU_DEFER_AND_FUSE",
           "TORCH_TPU_LAUNCH_BLOCKING", "TORCH_TPU_LOG_COMPILES", "TORCH_TPU_DUMP_DIR",
-          "TORCH_TPU_PROFILE_DIR",     "TORCH_TPU_TOPOLOGY",     "TORCH_TPU_CAPTURE_GENERATE"};
+          "TORCH_TPU_PROFILE_DIR",     "TORCH_TPU_TOPOLOGY",     "TORCH_TPU_CAPTURE_GENERATE",
+          "TORCH_TPU_RANDOM"};
 }
 
 }  // namespace tpu::settings

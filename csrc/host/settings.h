@@ -28,6 +28,7 @@ EagerMode eager_mode();
 bool padding();
 bool captures_generate();
 bool log_compiles();
+bool chip_generator();
 std::optional<std::filesystem::path> dump_directory();
 std::optional<std::filesystem::path> profile_directory();
 

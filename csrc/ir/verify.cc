@@ -93,7 +93,9 @@ Value built_like(const Node& node) {
     }
     case Op::Convolve: {
       const auto& [slides, precision, channel_groups, batch_groups] = node.as<attr::Convolve>();
-      return convolve(in(0), in(1), slides, precision, channel_groups, batch_groups);
+      const Value wide = convolve(in(0), in(1), slides, precision, channel_groups, batch_groups);
+      // A platform may have it round its result.
+      return node.dtype == in(0).dtype() ? convert(wide, node.dtype) : wide;
     }
     case Op::Pool:
       return pool(node.as<attr::Pool>().combiner, in(0), node.as<attr::Pool>().slides);

@@ -153,10 +153,11 @@ int64_t Client::device_id(PJRT_Device* device) const {
   return PJRT_CALL(plugin_, DeviceDescription_Id, .device_description = description).id;
 }
 
-std::optional<int64_t> Client::memory_limit(PJRT_Device* device) const {
+std::optional<Client::Memory> Client::memory(PJRT_Device* device) const {
   try {
     const auto stats = PJRT_CALL(plugin_, Device_MemoryStats, .device = device);
-    return stats.bytes_limit_is_set ? std::optional(stats.bytes_limit) : std::nullopt;
+    return stats.bytes_limit_is_set ? std::optional(Memory{stats.bytes_limit, stats.bytes_in_use})
+                                    : std::nullopt;
   } catch (const Error&) {
     return std::nullopt;  // The CPU plugin keeps no statistics.
   }

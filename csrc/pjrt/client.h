@@ -59,7 +59,11 @@ class Client {
   std::string device_kind(PJRT_Device* device) const;
   // Unique among the devices of all processes.
   int64_t device_id(PJRT_Device* device) const;
-  std::optional<int64_t> memory_limit(PJRT_Device* device) const;
+  struct Memory {
+    int64_t limit, in_use;
+  };
+  // Nothing for a device that has no limit of its own.
+  std::optional<Memory> memory(PJRT_Device* device) const;
 
   // `data` is row-major, and may change as soon as this returns.
   Buffer upload(const void* data, PJRT_Buffer_Type type, std::span<const int64_t> shape,

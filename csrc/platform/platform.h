@@ -32,6 +32,8 @@ class Platform {
   virtual pjrt::Options compiler_flags(const ir::Graph& graph) const;
   // Whatever else of this platform decides what a program is compiled to.
   virtual Hash fingerprint() const { return {}; }
+  // Whether some kernel could not be had. What is lowered then is too slow to be kept on disk.
+  virtual bool has_lost_kernels() const { return false; }
 
   // Throws OutOfMemory if a launch needs more `bytes` than there are, and the plugin would not
   // refuse it safely. `finish_work` waits for what is running.

@@ -5,7 +5,9 @@
 
 #include "pjrt/client.h"
 #include "platform/cpu/cpu.h"
-#include "platform/tpu/compiler.h"
+#include "platform/offline_compiler.h"
+#include "platform/tpu/tpu.h"
+#include "platform/verifier.h"
 
 namespace tpu::platform {
 
@@ -39,21 +41,28 @@ class Platforms {
   // Before anything else is asked of it.
   void install(Installation installation) { installation_ = std::move(installation); }
 
-  // These two start nothing. The name is "tpu", "cpu", "cuda" or the path of a plugin.
+  // These start nothing. The name is "tpu", "cpu", "cuda" or the path of a plugin.
   static std::string chosen_name();
   static int devices_of_a_lone_process();
+  // libtpu's client waits for the whole slice, so no rank may put off its start.
+  static bool ranks_start_together();
+  // The number of the one chip that this process may have, if that is so.
+  static std::optional<int> only_chip();
+  // The name, topology and count of devices of each slice that is known.
+  static std::vector<std::tuple<std::string, std::string, int64_t>> slices();
   Backend start(const std::optional<Placement>& rank);
 
   PallasKernels& pallas() { return pallas_; }
   // For the text of programs, which needs no libtpu.
   const Platform& tpu() const { return tpu_; }
-  // These two load libtpu. The verifier is null unless TORCH_TPU_VERIFY is set.
-  TpuCompiler& tpu_compiler(const std::string& slice);
-  TpuCompiler* verifier();
-
- private:
+  // For a slice, or "h100". It loads that compiler's plugin.
+  const OfflineCompiler& compiler(const std::string& target);
   // Throws, saying what to install, if the plugin is missing.
   const std::string& plugin_path(const std::string& name) const;
+
+  Verifier verifier{*this};
+
+ private:
   pjrt::Client connect(const std::string& name, const std::optional<Placement>& rank) const;
   std::unique_ptr<const Platform> platform_of(const pjrt::Client& client);
 
@@ -62,7 +71,7 @@ class Platforms {
   PallasKernels pallas_;
   Tpu tpu_;
   Mutex mutex_;
-  std::map<std::string, std::unique_ptr<TpuCompiler>> compilers_;
+  std::map<std::string, std::unique_ptr<OfflineCompiler>> compilers_;
 };
 
 }  // namespace tpu::platform

@@ -134,7 +134,7 @@ void ProgramCache::clear_memory() {
 
 ProgramPtr ProgramCache::from_disk(const Recipe& recipe) {
   const BlockPtr whole = compiler_.from_disk(recipe.key);
-  if (whole && platforms_.verifier() == nullptr) {
+  if (whole && !platforms_.verifier.is_on()) {
     diagnostics_.metrics.cache_hits_disk += recipe.is_counted;
     return as_new(remember(recipe.key, whole_program(whole, recipe.signature)), true);
   }
@@ -203,9 +203,10 @@ ProgramPtr ProgramCache::compile(const Recipe& recipe, const std::string& reason
 }
 
 ProgramPtr ProgramCache::complete(const Recipe& recipe, Draft& draft) {
-  if (auto* verifier = platforms_.verifier()) {
+  if (platforms_.verifier.is_on()) {
     for (size_t i = 0; i < draft.sources.size(); ++i)
-      verifier->verify(draft.sources[i].graph, draft.blocks[i]->donations, draft.sources[i].ranks);
+      platforms_.verifier.verify(draft.sources[i].graph, draft.blocks[i]->donations,
+                                 draft.sources[i].ranks);
     ++diagnostics_.metrics.programs_verified;
   }
   if (!draft.schedule)

@@ -200,7 +200,8 @@ Compiler::Outcome Compiler::run(Job& job) {
   block->temporary_bytes = block->executable.temporary_bytes();
   ++diagnostics_.metrics.blocks_compiled;
   try {
-    if (disk_.enabled()) disk_.write(job.key, block->serialize());
+    if (disk_.enabled() && !backend_.platform->has_lost_kernels())
+      disk_.write(job.key, block->serialize());
   } catch (const Error& error) {
     diagnostics_.reports.warn(str("a compiled program cannot be saved: ", error.what()));
   }

@@ -24,9 +24,9 @@ Value computed(int device, Value x) {
 
 // For what a TPU would run in place of the hosts' work.
 void verify(const programs::Recipe& recipe) {
-  if (auto* verifier = Runtime::get().platforms.verifier();
-      verifier && verifier->is_new(recipe.key)) {
-    verifier->verify(recipe.graph(), {}, recipe.ranks);
+  if (auto& verifier = Runtime::get().platforms.verifier;
+      verifier.is_on() && verifier.is_new(recipe.key)) {
+    verifier.verify(recipe.graph(), {}, recipe.ranks);
     ++Runtime::get().diagnostics.metrics.programs_verified;
   }
 }

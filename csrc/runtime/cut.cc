@@ -49,7 +49,6 @@ class Cut {
     try {
       while (!launch(nullptr)) continue;
     } catch (const std::exception& error) {
-      const host::Interruptibility never(false);
       // Without its collectives, the rest may well run at the next cut.
       if (!spoil_collectives(std::current_exception())) {
         // Memory is short for all of it together, so there is no culprit to look for.
@@ -122,13 +121,14 @@ class Cut {
   // The other ranks would not join in a second attempt at a collective. Gives whether there was
   // one.
   bool spoil_collectives(const std::exception_ptr& failure) {
+    const host::Interruptibility never(false);
     const Nodes spoiled = depending_on(claim(nullptr).take_values(), is_collective);
     claim(&spoiled).spoil(failure);
     return !spoiled.empty();
   }
 
   // After a failure, halves the outputs until those at fault stand alone. Every attempt is a
-  // compile, so past a budget whole groups are set aside.
+  // compile, so past a budget whole groups are set aside. Ctrl-C leaves the rest pending.
   void salvage() {
     int attempts_left = 24;
     const auto nodes_of = [](std::span<const Value> group) {

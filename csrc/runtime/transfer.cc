@@ -93,8 +93,9 @@ void require_memory(Device& device, int64_t bytes) {
 void require_room(Device& device, int64_t bytes) {
   Runtime& runtime = Runtime::get();
   if (!runtime.backend().has_memory_limit) return;
-  const auto limit = runtime.backend().client.memory_limit(runtime.pjrt_device(device.index));
-  const int64_t free = limit.value_or(INT64_MAX) - device.memory.snapshot().bytes.current;
+  const auto memory = runtime.backend().client.memory(runtime.pjrt_device(device.index));
+  const int64_t free =
+      (memory ? memory->limit : INT64_MAX) - device.memory.snapshot().bytes.current;
   if (bytes > free) {
     throw Error(ErrorKind::OutOfMemory,
                 str("device \"tpu\" is out of memory: it needs ", bytes >> 20, " MB more, and has ",

@@ -23,8 +23,6 @@ constexpr double kNegligibleWork = 1 << 24;
 constexpr double kMostWaste = 32;
 // Sizes this close, such as n and n + 1, change buckets together.
 constexpr int64_t kNeighbourhood = 4;
-// Padded programs count positions in 32 bits.
-constexpr int64_t kLargestNumber = int64_t{1} << 29;
 
 int64_t most_capacity(int64_t size) { return std::max(2 * size, kFreeCapacity); }
 

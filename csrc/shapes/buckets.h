@@ -12,6 +12,9 @@
 
 namespace tpu::shapes {
 
+// Padded programs count positions in 32 bits.
+inline constexpr int64_t kLargestNumber = int64_t{1} << 29;
+
 // The capacity that an input has for one of a trace's numbers.
 struct Given {
   int32_t number;

@@ -18,9 +18,8 @@ def main() -> int:
     def add(name: str, summary: str) -> argparse.ArgumentParser:
         return commands.add_parser(name, help=summary, description=summary)
 
-    check = add("doctor", "describe this installation and check that it works, for a bug report")
-    check.set_defaults(run=lambda _: doctor.run())
     for name, module, summary in (
+        ("doctor", doctor, "describe this installation and check that it works, for a bug report"),
         ("plan", plan, "compile a language model for a TPU slice, and tell whether it fits"),
         ("cache", cache, "show or clear the disk cache of compiled programs"),
         ("compat", compat, "compare models or a test suite with the CPU, and write tickets"),

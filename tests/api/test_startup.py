@@ -72,7 +72,7 @@ def test_wrong_settings_name_the_fix_and_can_be_put_right(tmp_path):
     expected = {
         "TORCH_TPU_PLATFORM=gpu": "set it to tpu, cpu, cuda",
         "TORCH_TPU_PLATFORM=tpu": "this host has no TPU chips",
-        "TORCH_TPU_PLATFORM=cuda": "pip install jax-cuda13-pjrt",
+        "TORCH_TPU_PLATFORM=cuda": "open-torch-tpu[cuda]",
         f"TORCH_TPU_PLATFORM={tmp_path}/missing.so": "cannot load the PJRT plugin",
         f"TORCH_TPU_PLATFORM={tmp_path}/text.so": "cannot load the PJRT plugin",
         f"TORCH_TPU_PLATFORM={_C.__file__}": "is not a PJRT plugin",

@@ -59,3 +59,34 @@ def test_doctor_notices_googles_package(monkeypatch, capsys, tmp_path):
     monkeypatch.setenv("TORCH_TPU_CPU_DEVICES", "1")
     monkeypatch.setattr(sys, "argv", ["torch-tpu", "doctor"])
     assert main() == 1 and "Uninstall both" in capsys.readouterr().out
+
+
+def full_report(monkeypatch, tmp_path, *names):
+    from torch_tpu._cli import checks
+
+    monkeypatch.setattr(
+        checks, "CHECKS", {name: checks.CHECKS.get(name) for name in names or checks.CHECKS}
+    )
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", ["torch-tpu", "doctor", "--full"])
+    return main(), (tmp_path / "torch-tpu-report.txt").read_text()
+
+
+def test_a_check_that_hangs_costs_that_check(monkeypatch, tmp_path):
+    from torch_tpu._cli import doctor
+
+    (tmp_path / "sitecustomize.py").write_text(
+        "import sys, time\nif 'hangs' in sys.orig_argv: time.sleep(999)"
+    )
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.setattr(doctor, "_seconds_for", lambda name: 1 if name == "hangs" else 200)
+    status, report = full_report(monkeypatch, tmp_path, "hangs", "donation")
+    assert (
+        status == 1 and "FAILED: no answer in 1 s" in report and "ok: an update in place" in report
+    )
+
+
+@pytest.mark.slow
+def test_every_check_of_the_doctor(monkeypatch, tmp_path):
+    status, report = full_report(monkeypatch, tmp_path)
+    assert status == 0 and report.count(" ok: ") == 8 and "TFLOP/s" in report, report

@@ -7,7 +7,7 @@ from support import run_python
 # With a thread for each rank, collectives take the path of a TPU: StableHLO, compiled for the
 # devices of the group, and launched by each rank on its own.
 THREADS = """
-import concurrent.futures, datetime, sys, types, torch, torch.distributed as dist
+import concurrent.futures, datetime, sys, types, torch, tpu_text, torch.distributed as dist
 from ranks import exchanges
 from torch_tpu._distributed import create_backend
 
@@ -28,7 +28,7 @@ def rank(number):
     group._register_backend(torch.device("cpu"), kinds.GLOO, gloo)
     exchanges.compare_with_gloo(group, device, group, [getattr(torch, x) for x in sys.argv[1:]])
 
-with concurrent.futures.ThreadPoolExecutor(size) as threads:
+with tpu_text.checking(), concurrent.futures.ThreadPoolExecutor(size) as threads:
     list(threads.map(rank, range(size)))
 print(torch.tpu.metrics()["collectives"] > 0)
 """

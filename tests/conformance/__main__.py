@@ -21,8 +21,10 @@ from . import checks, page
 PASSES = {
     "run": {"TORCH_TPU_VERIFY": "", "XLA_FLAGS": QUICK_CODE},
     "verify": {"TORCH_TPU_VERIFY": "v6e-1", "TORCH_TPU_CPU_KERNELS": "0"},
+    "gpu": {"TORCH_TPU_VERIFY": "h100", "XLA_FLAGS": QUICK_CODE},
 }
-VERIFIED_SAMPLES = 3
+USUAL = ["run", "verify"]
+SAMPLES = {"verify": 3, "gpu": 1}
 PATIENCE_SECONDS = 900
 
 
@@ -47,7 +49,7 @@ def work(name, log, queue, taken, current):
             return
         signal.alarm(PATIENCE_SECONDS)
         check = queue[current.value]
-        note(log, check, checks.run(check, VERIFIED_SAMPLES if name == "verify" else None))
+        note(log, check, checks.run(check, SAMPLES.get(name)))
         if sys.stderr.isatty():
             print(f"\r{name}: {taken.value} of {len(queue)}", end="", file=sys.stderr)
 
@@ -76,7 +78,7 @@ def main():
     parser = argparse.ArgumentParser(prog="conformance", description=__doc__)
     parser.add_argument("pattern", nargs="?", default="", help="matched against NAME-FORM-DTYPE")
     parser.add_argument("--results", type=pathlib.Path, default="build/conformance")
-    parser.add_argument("--passes", nargs="+", choices=PASSES, default=list(PASSES))
+    parser.add_argument("--passes", nargs="+", choices=PASSES, default=list(USUAL))
     parser.add_argument("--again", choices=["misses", "all"], help="repeat finished checks")
     parser.add_argument("--page", type=pathlib.Path, help="where to write the coverage page")
     parser.add_argument("--jobs", type=int, default=len(os.sched_getaffinity(0)))
@@ -91,6 +93,11 @@ def main():
     for name in options.passes:
         log = options.results / f"{name}.jsonl"
         chosen = [check for check in checks.all_checks() if re.search(options.pattern, str(check))]
+        if name == "gpu":
+            firsts = {check.name: check for check in reversed(chosen)}
+            chosen = [
+                check for check in chosen if firsts[check.name] is check or check.form == "backward"
+            ]
         if name == "verify":
             chosen = [check for check in chosen if check.form in ("forward", "backward")]
         done = {} if options.again == "all" else load(log)
@@ -105,12 +112,12 @@ def main():
         for check in chosen:
             status, detail, *_ = outcomes[check]
             tally[status] += 1
-            if status in ("wrong", "raised", "crashed"):
+            if status in ("wrong", "raised", "crashed") or (name, status) == ("gpu", "refused"):
                 print(f"{name} {check} {status}: {' '.join(detail.split())[:300]}")
     print(", ".join(f"{count} {status}" for status, count in tally.most_common()))
     if options.page:
         options.page.write_text(
-            page.render(*(load(options.results / f"{name}.jsonl") for name in PASSES))
+            page.render(*(load(options.results / f"{name}.jsonl") for name in USUAL))
         )
     return 1 if tally["wrong"] or tally["crashed"] else 0
 

@@ -38,7 +38,7 @@ class Check(typing.NamedTuple):
 
 
 class Outcome(typing.NamedTuple):
-    # One of: pass, wrong, raised, refused (by the TPU compiler), skipped, empty and crashed.
+    # One of: pass, wrong, raised, refused (by another compiler), skipped, empty and crashed.
     status: str
     detail: str = ""
     on_host: bool = False
@@ -67,7 +67,7 @@ def run(check, limit=None):
     except Exception as error:
         with contextlib.suppress(Exception):
             torch.tpu.synchronize()
-        if "the TPU compiler refused" in str(error):
+        if "compiler refused a program" in str(error):
             return Outcome("refused", str(error))
         return (
             Outcome("wrong", str(error))

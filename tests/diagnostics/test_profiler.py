@@ -70,7 +70,7 @@ def test_the_plugins_own_profile_is_saved_for_xprof(tmp_path):
     assert "xla_cpu_pjrt.so has no profiler" in child.stderr
 
 
-def test_dumps_name_the_ops_before_and_after_optimisation(tmp_path, monkeypatch, verified):
+def test_dumps_name_the_ops_before_and_after_optimisation(tmp_path, monkeypatch, libtpu):
     monkeypatch.setenv("TORCH_TPU_DUMP_DIR", str(tmp_path))
     work()
     files = sorted(tmp_path.iterdir())

@@ -35,7 +35,7 @@ def test_float32_gives_the_cpus_tokens_and_logits(on_device, unverified):
     torch.testing.assert_close(logits, torch.stack(expected.logits), rtol=0, atol=1e-3)
 
 
-def test_the_demo_compiles_little_for_a_tpu_too_and_nothing_the_second_time(tmp_path, verified):
+def test_the_demo_compiles_little_for_a_tpu_too_and_nothing_the_second_time(tmp_path, libtpu):
     def demo(**settings):
         child = run_python(DEMO, TORCH_TPU_CACHE_DIR=tmp_path, TORCH_TPU_LOG_COMPILES=1, **settings)
         sizes = [int(lines) for lines in re.findall(r"compiled (\d+) lines", child.stderr)]

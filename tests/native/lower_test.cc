@@ -7,6 +7,7 @@
 #include "ir/verify.h"
 #include "platform/cpu/cpu.h"
 #include "platform/cuda/cuda.h"
+#include "platform/tpu/refusals.h"
 #include "platform/tpu/tpu.h"
 #include "testing.h"
 
@@ -241,6 +242,32 @@ TEST(an_update_is_kept_apart_from_its_part) {
   const Value x = input({8});
   EXPECT(After("separate-updates", dynamic_update(x, narrow(x, 0, 0, 4), {constant(2, DType::S32)}))
              .count(Op::Barrier) == 2);
+}
+
+TEST(a_gpu_convolves_narrow_floats_as_they_are) {
+  const Value y = convolve(input({2, 3, 8}, DType::BF16), input({4, 3, 3}, DType::BF16),
+                           {{.size = 3}}, Precision::Default, 1);
+  EXPECT(After("narrow-convolutions", y).result().operands[0].dtype() == DType::BF16);
+}
+
+TEST(what_libtpu_refuses_is_caught_unless_its_pass_has_run) {
+  const auto reduced = [](Op combiner, DType dtype) {
+    return exchange({Collective::Kind::AllReduce, combiner, 0, 2, {0, 1}}, input({4}, dtype));
+  };
+  const Value longs = input({4, 4}, DType::S64);
+  const std::vector<std::pair<std::string_view, Value>> planted{
+      {"expand-long-products", matmul(longs, longs, Precision::Default)},
+      {"expand-log-scans", scan(Op::LogAddExp, input({64}), 0)},
+      {"expand-collectives", reduced(Op::Add, DType::F64)},
+      {"expand-collectives", reduced(Op::Mul, DType::F32)},
+      {"separate-long-rows", reshape(input({1 << 20}), {2, 1 << 19})}};
+  const auto refusal = [](const Value& x) {
+    return testing::error_of([&] { platform::require_libtpu_accepts({.results = {x}}); });
+  };
+  for (const auto& [pass, value] : planted) {
+    EXPECT(testing::contains(refusal(value), "libtpu is known not to compile"));
+    EXPECT(refusal(Value(&After(pass, value).result())).empty());
+  }
 }
 
 TEST(every_pass_was_tested_above) {

@@ -4,9 +4,10 @@ import zlib
 
 import pytest
 from conformance import checks, exceptions, overloads
+from support import stop_verifying
 
 SAMPLES = 2
-# The checks that run besides the first of each entry, and those that the TPU compiler gets too.
+# The checks that run besides the first of each entry, and those that are checked for a TPU.
 OTHERS = {"one_in": 40, "seed": 20}
 VERIFIED = {"one_in": 8, "seed": 4}
 # Those of them that `make test` has time for.
@@ -34,7 +35,7 @@ def cases():
 @pytest.mark.parametrize("check", list(cases()))
 def test_matches_the_cpu(check, monkeypatch):
     if not is_chosen(check, **VERIFIED):
-        monkeypatch.delenv("TORCH_TPU_VERIFY", raising=False)
+        stop_verifying(monkeypatch)
     outcome = checks.run(check, SAMPLES)
     if outcome.status == "skipped":
         pytest.skip(outcome.detail)

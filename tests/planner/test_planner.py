@@ -1,4 +1,4 @@
-"""Planning a run: one rank's programs are traced without weights, and compiled by libtpu."""
+"""Planning a run: one rank's programs are traced without weights, and compiled or estimated."""
 
 import json
 import sys
@@ -12,17 +12,9 @@ from conftest import HAS_LIBTPU
 from support import counting
 from torch import nn
 
-from torch_tpu import _C
 from torch_tpu.__main__ import main
 
 GIB = 2**30
-
-
-@pytest.fixture(autouse=True)
-def compiler(monkeypatch):
-    """Without libtpu the tracing and the sums are still tested, with nothing compiled."""
-    if not HAS_LIBTPU:
-        monkeypatch.setattr(_C, "compile_noted", lambda program, target: {})
 
 
 def meta(*shape, dtype=torch.bfloat16):
@@ -50,7 +42,9 @@ def test_a_module_larger_than_this_machine_is_planned_without_running():
     model = linear(2**17, 2**16)
     with counting() as grown:
         plan = torch.tpu.plan(model, meta(8, 2**17))
-    assert plan.fits and plan.compiled and plan.memory.weights == 16 * GIB
+    assert plan.fits and plan.memory.weights == 16 * GIB
+    assert (plan.compiled, plan.estimated) == (HAS_LIBTPU, not HAS_LIBTPU)
+    assert ("an estimate of our own" in str(plan)) == plan.estimated
     assert plan.flops == 2 * 8 * 2**33
     assert 16 * GIB <= plan.bytes_moved < 17 * GIB
     assert plan.estimated_seconds == pytest.approx(16 * GIB / 1.64e12, rel=0.01)
@@ -64,10 +58,20 @@ def test_what_does_not_fit_names_the_cause_and_a_target_that_holds_it():
     assert "The most goes to weights" in str(plan)
 
 
-def test_temporaries_that_do_not_fit_are_found_by_the_compiler(verified):
+def test_temporaries_that_do_not_fit_are_found():
     plan = torch.tpu.plan(lambda x: (x @ x.T).sort().values.sum(), meta(2**19, 128))
-    assert plan.compiled and not plan.fits and plan.smallest_target is None
+    assert not plan.fits and plan.smallest_target is None
     assert plan.memory.temporaries > 400 * GIB
+
+
+def test_temporaries_are_those_that_live_at_once():
+    def chain(x):
+        for _ in range(8):
+            x = ((x @ x) * 2 + 1).tanh()
+        return x.sum()
+
+    x = meta(4096, 4096, dtype=torch.float32)
+    assert x.nbytes <= torch.tpu.plan(chain, x).memory.temporaries <= 3.1 * x.nbytes
 
 
 def test_training_counts_the_optimiser_and_what_lives_between_programs():

@@ -9,6 +9,10 @@ import pytest
 from torch_tpu import _C
 
 DEVICE_IDS = {"v4": "0x005e", "v5p": "0x0062", "v5e": "0x0063", "v6e": "0x006f", "v7": "0x0076"}
+DEVICE_IDS |= {"v8t": "0x007c", "v8i": "0x0083"}
+
+
+AFTER_JAX = "--own=1 --xla_tpu_use_enhanced_launch_barrier=true"
 
 
 def add_device(folder, address, vendor, device):
@@ -50,14 +54,18 @@ def variables(folder, rank, local_size, hosts=1, told=(), **more):
     return _C.libtpu_variables(folder, given, list(told))
 
 
-def test_chips_are_found_in_order_with_their_nodes(host, tmp_path):
-    assert _C.find_chips(host("v4", 2)) == [("v4", "/dev/accel0"), ("v4", "/dev/accel1")]
-    assert _C.find_chips(host("v6e", 2)) == [("v6e", "/dev/vfio/10"), ("v6e", "/dev/vfio/11")]
+def test_the_chips_that_have_nodes_are_found_in_order(host, tmp_path):
+    (tmp_path / "dev/vfio").mkdir(parents=True)
+    for node in ("accel0", "accel1", "vfio/11", "vfio/13"):
+        (tmp_path / "dev" / node).touch()
+    found = [_C.find_chips(folder, str(tmp_path)) for folder in (host("v4", 2), host("v6e", 4))]
+    assert found[0] == [("v4", "/dev/accel0"), ("v4", "/dev/accel1")]
+    assert found[1] == [("v6e", "/dev/vfio/11"), ("v6e", "/dev/vfio/13")]
     assert _C.find_chips(str(tmp_path / "missing")) == []
 
 
 def test_a_rank_gets_one_chip_and_the_addresses_of_all(host):
-    assert variables(host("v5p", 4), 2, 4, LIBTPU_INIT_ARGS="--own=1") == {
+    assert variables(host("v5p", 4), 2, 4, LIBTPU_INIT_ARGS=AFTER_JAX) == {
         "TPU_VISIBLE_CHIPS": "2",
         "TPU_VISIBLE_DEVICES": "2",
         "TPU_CHIPS_PER_PROCESS_BOUNDS": "1,1,1",
@@ -69,8 +77,9 @@ def test_a_rank_gets_one_chip_and_the_addresses_of_all(host):
         "TPU_PROCESS_ADDRESSES": "localhost:8476,localhost:8477,localhost:8478,localhost:8479",
         "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
         "SKIP_MEGASCALE_PJRT_CLIENT": "true",
-        "LIBTPU_INIT_ARGS": "--xla_tpu_use_enhanced_launch_barrier=false "
-        "--slicebuilder_use_insecure_grpc=true --undefok=slicebuilder_use_insecure_grpc --own=1",
+        "LIBTPU_INIT_ARGS": "--slicebuilder_use_insecure_grpc=true "
+        f"--undefok=slicebuilder_use_insecure_grpc {AFTER_JAX} "
+        "--xla_tpu_use_enhanced_launch_barrier=false",
     }
 
 
@@ -82,7 +91,9 @@ def test_a_rank_gets_one_chip_and_the_addresses_of_all(host):
         ("v5p", 4, 4, "2,2,4"),
         ("v5p", 4, 16, "4,4,4"),
         ("v5e", 4, 1, "2,2,1"),
-        ("v5e", 8, 1, "4,2,1"),
+        ("v5e", 8, 1, "2,4,1"),
+        ("v8t", 4, 1, "2,2,1"),
+        ("v8i", 4, 1, "2,2,1"),
         ("v5e", 4, 4, "4,4,1"),
         ("v6e", 8, 1, "2,4,1"),
         ("v6e", 4, 8, "4,8,1"),
@@ -129,6 +140,16 @@ def test_a_job_on_some_of_the_chips(host):
     assert (found["TPU_VISIBLE_CHIPS"], found["TPU_PROCESS_PORT"]) == ("5", "8481")
     assert variables(folder, 3, 4, TPU_VISIBLE_DEVICES="6")["TPU_VISIBLE_CHIPS"] == "6"
     assert variables(folder, 0, 1) == {}
+
+
+def test_two_lone_processes_share_a_host(host):
+    folder = host("v6e", 4)
+    one = variables(folder, 0, 1, TPU_VISIBLE_CHIPS="0", TPU_VISIBLE_DEVICES="3")
+    two = variables(folder, 0, 1, TPU_VISIBLE_DEVICES="2,3")
+    assert [x["TPU_VISIBLE_CHIPS"] for x in (one, two)] == ["0", "2,3"]
+    assert [x["TPU_CHIPS_PER_PROCESS_BOUNDS"] for x in (one, two)] == ["1,1,1", "1,2,1"]
+    assert one["TPU_PROCESS_PORT"] != two["TPU_PROCESS_PORT"]
+    assert one["ALLOW_MULTIPLE_LIBTPU_LOAD"] == "1"
 
 
 @pytest.mark.parametrize(

@@ -77,7 +77,7 @@ def test_the_default_is_under_xdg_cache_home_and_off_keeps_nothing(tmp_path):
     assert list((tmp_path / "torch_tpu").iterdir())
 
 
-def test_programs_from_disk_are_verified_too(cache, verified):
+def test_programs_from_disk_are_verified_too(cache, libtpu):
     child = run_python(SCRIPT, 5, TORCH_TPU_CACHE_DIR=cache, TORCH_TPU_VERIFY="V5E-4")
     metrics = json.loads(child.stdout)
     assert (metrics["compilations"], metrics["programs_verified"]) == (0, 1)

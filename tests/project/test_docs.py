@@ -19,9 +19,7 @@ def code_of(page):
 
 
 @pytest.mark.parametrize("page", list(filter(code_of, PAGES)), ids=lambda page: page.name)
-def test_the_python_of_a_page_runs_in_order(page, tmp_path, monkeypatch, request):
-    if page.name == "planning.md":
-        request.getfixturevalue("verified")
+def test_the_python_of_a_page_runs_in_order(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "kernels").symlink_to(ROOT / "kernels")
     (tmp_path / "page").mkdir()

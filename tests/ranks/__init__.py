@@ -7,6 +7,7 @@ import pathlib
 import socket
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 
@@ -66,22 +67,19 @@ def job_tests(size, checks, slow=False, **settings):
 
 @contextlib.contextmanager
 def compiled_for_eight_chips():
-    """Inside, the real TPU compiler gets each program of the last rank too."""
+    """Inside, jaxlib and any libtpu get each program of the last rank too."""
     import torch
     import torch.distributed as dist
+    import tpu_text
+    from support import forget_programs
 
-    if not os.environ["CHECK_WITH_LIBTPU"] or dist.get_rank() != dist.get_world_size() - 1:
+    if dist.get_rank() != dist.get_world_size() - 1:
         yield
         return
     torch.tpu.synchronize()
-    before = torch.tpu.metrics()["programs_verified"]
-    from support import forget_programs
-
     forget_programs()
-    os.environ["TORCH_TPU_VERIFY"] = "v6e-8"
-    try:
+    target = "v6e-8" if os.environ["CHECK_WITH_LIBTPU"] else "off"
+    with mock.patch.dict(os.environ, TORCH_TPU_VERIFY=target), tpu_text.checking() as texts:
         yield
         torch.tpu.synchronize()
-    finally:
-        del os.environ["TORCH_TPU_VERIFY"]
-    assert torch.tpu.metrics()["programs_verified"] > before
+    assert texts

@@ -87,13 +87,23 @@ def uneven(group, device, shift=0):
 
 
 def messages(group, device):
-    """Along a chain, each adding its own."""
-    rank, x = group.rank(), torch.zeros(2, 3).to(device)
-    if rank > 0:
-        group.recv([x], rank - 1, 0).wait()
-    if rank < group.size() - 1:
-        group.send([x + data(rank, device, 2, 3)], rank + 1, 0).wait()
-    return [x]
+    """Along a chain, each adding its own: alone, and then in batches, which the devices carry."""
+
+    def post(op, tensor, peer):
+        if not is_batch:
+            return op([tensor], peer, 0).wait()
+        group._start_coalescing(tensor.device)
+        op([tensor], peer, 0)
+        return group._end_coalescing(tensor.device).wait()
+
+    rank, results = group.rank(), []
+    for is_batch in (False, device != "cpu"):  # noqa: B007
+        results.append(x := torch.zeros(2, 3).to(device))
+        if rank > 0:
+            post(group.recv, x, rank - 1)
+        if rank < group.size() - 1:
+            post(group.send, x + data(rank, device, 2, 3), rank + 1)
+    return results
 
 
 def beyond_gloo(group, device):

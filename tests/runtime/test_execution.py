@@ -150,7 +150,7 @@ def test_synchronize_reports_an_unread_error_once():
     assert kept.shape == (2,)
 
 
-def test_a_refusal_by_the_tpu_compiler_raises_and_spares_other_tensors(verified):
+def test_a_refusal_by_the_tpu_compiler_raises_and_spares_other_tensors(libtpu):
     small = torch.ones(3, device="tpu") + 1
     too_large = torch.ones(1 << 18, 1 << 18, device="tpu")
     with pytest.raises(torch.OutOfMemoryError, match="TPU compiler refused"):

@@ -124,6 +124,20 @@ def test_a_block_that_cannot_be_launched_loses_nothing():
     """)
 
 
+def test_the_search_for_what_failed_can_be_interrupted():
+    run_strictly("""
+        x = torch.ones(3).to("tpu")
+        a, b = x + 1, x * 3
+        fail("compile")
+        fail("stall", after=1)
+        interrupt_soon()
+        with pytest.raises(KeyboardInterrupt):
+            a.cpu()
+        assert (a.tolist(), b.tolist()) == ([2] * 3, [3] * 3)
+        os._exit(0)
+    """)
+
+
 def test_other_threads_go_on_while_one_compiles():
     """The compile would take an hour."""
     run_strictly("""

@@ -10,7 +10,7 @@ import weakref
 import pytest
 import tiny_models
 import torch
-from support import compare, counting, padding, run_python, to_host
+from support import compare, counting, padding, run_python, stop_verifying, to_host
 from tiny_models import tokens
 
 
@@ -59,7 +59,7 @@ def test_sampling_gives_the_tokens_of_exact_programs(monkeypatch, record_propert
         padded = sample(64)
     record_property("programs", grown["programs"])
     assert grown["programs"] <= 40 and grown["padded_executions"] > 50
-    monkeypatch.delenv("TORCH_TPU_VERIFY", raising=False)
+    stop_verifying(monkeypatch)
     with padding("off"):
         assert torch.equal(sample(12), padded[:, :17])  # Each exact step is a compile.
 

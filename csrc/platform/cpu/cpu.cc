@@ -60,8 +60,8 @@ lower::Passes Cpu::passes() const {
   }
   // What no kernel took becomes loops. Barriers come last, since those loops need them too.
   own.insert(own.end(),
-             {long_attention_pass(pallas_, /*for_tpu=*/false),
-              paged_attention_pass(pallas_, /*for_tpu=*/false),
+             {long_attention_pass(pallas_, /*chip=*/""),
+              paged_attention_pass(pallas_, /*chip=*/""),
               rewriting("expand-packed-products", ir::Op::PackedMatmul, expand_packed_matmul),
               rewriting("expand-ragged-products", ir::Op::RaggedMatmul, expand_ragged_matmul),
               rewriting("widen-products", ir::Op::Matmul, widen_product),

@@ -1,5 +1,9 @@
 #pragma once
 
+#include <filesystem>
+
+#include "pjrt/client.h"
+#include "platform/placement.h"
 #include "platform/platform.h"
 #include "platform/tpu/pallas.h"
 
@@ -8,13 +12,24 @@ namespace tpu::platform {
 // It needs nothing but plain StableHLO, so it serves for plugins that we do not know too.
 class Cuda final : public Platform {
  public:
-  explicit Cuda(PallasKernels& pallas) : pallas_(pallas) {}
+  // The GPU that TORCH_TPU_VERIFY can name.
+  static constexpr std::string_view kTarget = "h100";
 
-  static pjrt::Options client_options();
+  explicit Cuda(PallasKernels& pallas, std::filesystem::path plugin = {})
+      : pallas_(pallas), plugin_(std::move(plugin)) {}
+
+  // Without starting CUDA.
+  static int count_gpus();
+  // Programs call cuDNN and cuBLASLt, whose wheels lie where the loader does not look.
+  static const pjrt::Plugin& load(const std::filesystem::path& plugin);
+  static pjrt::Topology describe_target(const std::filesystem::path& plugin);
+  static pjrt::Options client_options(const std::optional<Placement>& rank);
   lower::Passes passes() const override;
+  pjrt::Options compiler_flags(const ir::Graph& graph) const override;
 
  private:
   PallasKernels& pallas_;
+  std::filesystem::path plugin_;
 };
 
 }  // namespace tpu::platform

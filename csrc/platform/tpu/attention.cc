@@ -65,27 +65,27 @@ PallasKernels::Request paged_request(const PagedAttention& in) {
 
 }  // namespace
 
-lower::Pass long_attention_pass(PallasKernels& kernels, bool for_tpu) {
-  const auto rule = [&kernels, for_tpu](const Node& node, const Values& operands) {
+lower::Pass long_attention_pass(PallasKernels& kernels, const std::string& chip) {
+  const auto rule = [&kernels, chip](const Node& node, const Values& operands) {
     const Attention in = Attention::of(node, operands);
     if (!lower::is_long(in)) return Value();
     const bool applies =
         kernels_take(in.key) && kernels_take(in.value) && !in.dropout.keep && !in.has_bias_grad;
-    const Values results = applies ? kernels.call(flash_request(in), for_tpu) : Values();
+    const Values results = applies ? kernels.call(flash_request(in), chip) : Values();
     return tuple(results.empty() ? lower::tiled_attention(in) : results);
   };
   return lower::rewriting("tile-long-attention", Op::Attention, rule);
 }
 
-lower::Pass paged_attention_pass(PallasKernels& kernels, bool for_tpu) {
-  const auto rule = [&kernels, for_tpu](const Node& node, const Values& operands) {
+lower::Pass paged_attention_pass(PallasKernels& kernels, const std::string& chip) {
+  const auto rule = [&kernels, chip](const Node& node, const Values& operands) {
     // The table goes to the chip's scalar memory, of a megabyte.
     constexpr int64_t kLargestTable = 1 << 17;
     const PagedAttention in = PagedAttention::of(node, operands);
     const bool applies = kernels_take(in.query) && in.table.numel() <= kLargestTable &&
                          (in.pages.dtype() == in.query.dtype() ||
                           in.pages.dtype() == DType::F8E4M3FN || in.pages.dtype() == DType::F8E5M2);
-    const Values results = applies ? kernels.call(paged_request(in), for_tpu) : Values();
+    const Values results = applies ? kernels.call(paged_request(in), chip) : Values();
     return results.empty() ? lower::expand_paged_attention(node, operands) : results[0];
   };
   return lower::rewriting("tile-paged-attention", Op::PagedAttention, rule);

@@ -6,7 +6,7 @@
 
 namespace tpu::platform {
 
-lower::Pass long_attention_pass(PallasKernels& kernels, bool for_tpu);
-lower::Pass paged_attention_pass(PallasKernels& kernels, bool for_tpu);
+lower::Pass long_attention_pass(PallasKernels& kernels, const std::string& chip);
+lower::Pass paged_attention_pass(PallasKernels& kernels, const std::string& chip);
 
 }  // namespace tpu::platform

@@ -54,9 +54,9 @@ std::string command_of(const fs::path& process) {
 std::vector<Chip> find_chips(const fs::path& pci_devices) {
   // Google's virtual disks and network cards have the same vendor.
   constexpr std::string_view kGoogle = "0x1ae0";
-  const std::map<std::string, std::string> generations{{"0x0027", "v3"},  {"0x005e", "v4"},
-                                                       {"0x0062", "v5p"}, {"0x0063", "v5e"},
-                                                       {"0x006f", "v6e"}, {"0x0076", "v7"}};
+  const std::map<std::string, std::string> generations{
+      {"0x0027", "v3"},  {"0x005e", "v4"}, {"0x0062", "v5p"}, {"0x0063", "v5e"},
+      {"0x006f", "v6e"}, {"0x0076", "v7"}, {"0x007c", "v8t"}, {"0x0083", "v8i"}};
   std::vector<Chip> chips;
   for (const fs::path& device : entries(pci_devices)) {
     if (first_word(device / "vendor") != kGoogle) continue;
@@ -66,8 +66,16 @@ std::vector<Chip> find_chips(const fs::path& pci_devices) {
   return chips;
 }
 
+std::vector<Chip> given_chips(std::vector<Chip> chips, const fs::path& root) {
+  std::erase_if(chips, [&](const Chip& chip) {
+    std::error_code ignored;
+    return !chip.node.empty() && !fs::exists(root / chip.node.relative_path(), ignored);
+  });
+  return chips;
+}
+
 const std::vector<Chip>& host_chips() {
-  static const auto& chips = *new std::vector<Chip>(find_chips());
+  static const auto& chips = *new std::vector<Chip>(given_chips(find_chips()));
   return chips;
 }
 

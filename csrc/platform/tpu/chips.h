@@ -16,6 +16,8 @@ struct Chip {
 
 // In the order of their addresses, which is how TPU_VISIBLE_CHIPS numbers them.
 std::vector<Chip> find_chips(const std::filesystem::path& pci_devices = "/sys/bus/pci/devices");
+// A container sees all chips in sysfs, but has the nodes of only those that it was given.
+std::vector<Chip> given_chips(std::vector<Chip> chips, const std::filesystem::path& root = "/");
 // Looked up once.
 const std::vector<Chip>& host_chips();
 

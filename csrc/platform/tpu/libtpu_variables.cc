@@ -43,7 +43,6 @@ int64_t volume(const Bounds& bounds) {
 
 // Slices grow by doubling their shortest side. v5e and v6e are flat, and the rest are solid.
 Bounds usual_slice(const std::string& generation, int chips) {
-  if (generation == "v5e" && chips == 8) return {4, 2, 1};
   const bool flat = generation == "v5e" || generation == "v6e" || generation == "v3";
   Bounds bounds{1, 1, 1};
   while (volume(bounds) < chips) {
@@ -89,7 +88,7 @@ Bounds process_bounds(const Placement& placement, const std::string& generation,
 }  // namespace
 
 std::vector<int> visible_chips(const std::vector<Chip>& chips, const Environment& environment) {
-  for (const char* name : {"TPU_VISIBLE_DEVICES", "TPU_VISIBLE_CHIPS"}) {
+  for (const char* name : {"TPU_VISIBLE_CHIPS", "TPU_VISIBLE_DEVICES"}) {
     const auto chosen = numbers(environment, name);
     if (!chosen) continue;
     for (const int chip : *chosen)
@@ -100,6 +99,27 @@ std::vector<int> visible_chips(const std::vector<Chip>& chips, const Environment
   std::vector<int> all(chips.size());
   std::iota(all.begin(), all.end(), 0);
   return all;
+}
+
+std::map<std::string, std::string> libtpu_variables(const std::vector<Chip>& chips,
+                                                    const Environment& environment) {
+  const std::vector<int> visible = visible_chips(chips, environment);
+  if (visible.size() == chips.size()) return {};
+  TPU_REQUIRE(!visible.empty(), "TPU_VISIBLE_CHIPS names no chip");
+  const Bounds bounds = process_bounds({.local_size = static_cast<int>(visible.size())},
+                                       chips[0].generation, environment);
+  const std::string all = join(bounds, ","), one = join(Bounds(bounds.size(), 1), ",");
+  const int port = kFirstPort + visible[0];
+  return {{"TPU_VISIBLE_CHIPS", join(visible, ",")},
+          {"TPU_VISIBLE_DEVICES", join(visible, ",")},
+          {"TPU_CHIPS_PER_PROCESS_BOUNDS", all},
+          {"TPU_CHIPS_PER_HOST_BOUNDS", all},
+          {"TPU_PROCESS_BOUNDS", one},
+          {"TPU_HOST_BOUNDS", one},
+          {"CLOUD_TPU_TASK_ID", "0"},
+          {"TPU_PROCESS_PORT", str(port)},
+          {"TPU_PROCESS_ADDRESSES", str("localhost:", port)},
+          {"ALLOW_MULTIPLE_LIBTPU_LOAD", "1"}};
 }
 
 std::map<std::string, std::string> libtpu_variables(const Placement& placement,
@@ -136,11 +156,12 @@ std::map<std::string, std::string> libtpu_variables(const Placement& placement,
 
   const Bounds bounds = process_bounds(placement, chips[0].generation, environment);
   const std::string all = join(bounds, ","), one = join(Bounds(bounds.size(), 1), ",");
-  // Without these, the ranks hang as they connect, or when their programs differ.
-  const std::string flags =
-      "--xla_tpu_use_enhanced_launch_barrier=false --slicebuilder_use_insecure_grpc=true "
-      "--undefok=slicebuilder_use_insecure_grpc";
+  // Without these, the ranks hang as they connect, or when their programs differ. The last comes
+  // after the user's, since importing JAX adds its opposite to those.
   const auto given = environment("LIBTPU_INIT_ARGS");
+  const std::string flags =
+      str("--slicebuilder_use_insecure_grpc=true --undefok=slicebuilder_use_insecure_grpc ",
+          given ? *given + ' ' : "", "--xla_tpu_use_enhanced_launch_barrier=false");
   return {{"TPU_VISIBLE_CHIPS", str(chip)},
           {"TPU_VISIBLE_DEVICES", str(chip)},
           {"TPU_CHIPS_PER_PROCESS_BOUNDS", one},
@@ -152,7 +173,7 @@ std::map<std::string, std::string> libtpu_variables(const Placement& placement,
           {"TPU_PROCESS_ADDRESSES", join(addresses, ",")},
           {"ALLOW_MULTIPLE_LIBTPU_LOAD", "1"},
           {"SKIP_MEGASCALE_PJRT_CLIENT", "true"},
-          {"LIBTPU_INIT_ARGS", given ? str(flags, ' ', *given) : flags}};
+          {"LIBTPU_INIT_ARGS", flags}};
 }
 
 }  // namespace tpu::platform

@@ -42,6 +42,12 @@ Value join_rows(const Value& x) {
 
 }  // namespace
 
+bool changes_long_rows(const Node& node) {
+  if (node.op != Op::Reshape) return false;
+  const Dims& from = node.operands[0].shape();
+  return (has_long_rows(from) || has_long_rows(node.shape)) && from.back() != node.shape.back();
+}
+
 Value separate_long_rows(const Node& node, const Values& operands) {
   if (operands.empty() || product(node.shape) == 0) return {};
   const Value& x = operands[0];
@@ -51,10 +57,7 @@ Value separate_long_rows(const Node& node, const Values& operands) {
       return narrow(row_of(x, start[0] + i), 0, start[1], node.shape[1]);
     });
   }
-  if (node.op != Op::Reshape || (!has_long_rows(x.shape()) && !has_long_rows(node.shape)) ||
-      x.size(-1) == node.shape.back()) {
-    return {};
-  }
+  if (!changes_long_rows(node)) return {};
   const Value flat = join_rows(x);
   if (!has_long_rows(node.shape)) return reshape(flat, node.shape);
   const int64_t length = node.shape.back();

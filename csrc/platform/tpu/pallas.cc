@@ -46,6 +46,7 @@ std::shared_ptr<const Foreign> PallasKernels::run_exporter(
     } catch (const Error& error) {
       reports_.warn(str("JAX could not export the ", arguments[0],
                         " attention kernel, so attention is plain StableHLO: ", error.what()));
+      has_failed_ = true;
       return nullptr;
     }
     disk.write(key, *text);
@@ -53,12 +54,12 @@ std::shared_ptr<const Foreign> PallasKernels::run_exporter(
   return std::make_shared<Foreign>(Foreign{id, *text, *text});
 }
 
-Values PallasKernels::call(const Request& request, bool for_tpu) {
+Values PallasKernels::call(const Request& request, const std::string& chip) {
   const Mode mode = mode_;
-  const bool wanted = mode == Mode::Interpreted || (mode == Mode::On && for_tpu);
+  const bool wanted = mode == Mode::Interpreted || (mode == Mode::On && !chip.empty());
   if (!wanted || exporter_.command.empty()) return {};
 
-  std::vector<std::string> words{std::string(request.name),
+  std::vector<std::string> words{std::string(request.name), chip,
                                  str("interpreted=", mode == Mode::Interpreted ? 1 : 0)};
   for (const auto& [name, value] : request.settings) words.push_back(str(name, '=', value));
   Values arguments;

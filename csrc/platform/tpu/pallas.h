@@ -34,9 +34,12 @@ class PallasKernels {
   void set_mode(Mode mode) { mode_ = mode; }
   Hash fingerprint() const;
   // Gives nothing where the platform runs no kernels, or JAX cannot export this one.
-  ir::Values call(const Request& request, bool for_tpu);
+  ir::Values call(const Request& request, const std::string& chip);
+
+  bool has_failed() const { return has_failed_; }
 
  private:
+  std::atomic<bool> has_failed_{false};
   std::shared_ptr<const ir::Foreign> find_or_export(const std::vector<std::string>& arguments);
   std::shared_ptr<const ir::Foreign> run_exporter(const Hash& key,
                                                   const std::vector<std::string>& arguments);

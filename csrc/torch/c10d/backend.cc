@@ -6,6 +6,7 @@
 #include "runtime/runtime.h"
 #include "torch/c10d/collectives.h"
 #include "torch/c10d/gloo_group.h"
+#include "torch/c10d/letter.h"
 #include "torch/device/guard.h"
 #include "torch/dispatch/recording.h"
 #include "torch/tensor/convert.h"
@@ -22,7 +23,7 @@ using Pending = c10::intrusive_ptr<c10d::Work>;
 using Timeout = std::chrono::milliseconds;
 
 // The device takes collectives in the order of its other work, so as with NCCL there is nothing to
-// wait for. Only a message that Gloo carries has a `rest`, which gives its sender.
+// wait for. Only a message has a `rest`, which gives its sender.
 class Work final : public c10d::Work {
  public:
   Work(int rank, OpType type, const char* title, Tensors outputs,
@@ -206,11 +207,16 @@ class Backend final : public c10d::Backend {
         std::exchange(batch_, std::nullopt).value_or(std::vector<Message>());
     // A device does one transfer at a time. If all take theirs in one order, none waits in a
     // circle.
-    std::ranges::stable_sort(
-        messages, {}, [](const Message& each) { return std::pair(each.source, each.target); });
+    std::ranges::stable_sort(messages, {}, [](const Message& each) {
+      return std::tuple(each.source, each.target, each.tag);
+    });
+    const bool is_by_device =
+        device::translate_errors([&] { return runtime::has_interconnect(*group_); });
     std::vector<Pending> works;
     works.reserve(messages.size());
-    for (const Message& message : messages) works.push_back(post(message));
+    for (const Message& message : messages) works.push_back(post(message, is_by_device));
+    for (size_t i = 0; is_by_device && i < messages.size(); ++i)
+      messages[i].source == rank_ ? transfer(messages[i]) : void(works[i]->wait(kNoTimeout));
     return c10::make_intrusive<Work>(rank_, OpType::COALESCED, nullptr, Tensors(),
                                      [works](Timeout timeout) {
                                        for (const Pending& work : works) work->wait(timeout);
@@ -219,11 +225,7 @@ class Backend final : public c10d::Backend {
   }
 
  private:
-  static constexpr int kAnyone = -1;
-  struct Message {
-    Tensor tensor;
-    int source, target, tag;
-  };
+  static constexpr int kAnyone = Message::kAnyone;
 
   Pending run(const char* name, OpType type, const Tensors& outputs, const Tensors& inputs,
               const std::function<void(const Collectives&)>& body) {
@@ -241,54 +243,52 @@ class Backend final : public c10d::Backend {
     return c10::make_intrusive<Work>(rank_, type, name, outputs);
   }
 
-  Pending post(const Message& message) {
+  // What is sent `by_device` needs a `transfer` too. See letter.h.
+  Pending post(const Message& message, bool by_device = false) {
     const auto& [tensor, source, target, tag] = message;
     TORCH_CHECK_VALUE(
         source != target && source >= kAnyone && target >= 0 && std::max(source, target) < size_,
         "cannot send from rank ", source, " to rank ", target, " among ", size_);
     const bool sends = source == rank_;
-    const char* name = sends ? "tpu_dist:send" : "tpu_dist:recv";
     const OpType type = sends ? OpType::SEND : OpType::RECV;
     if (batch_) {
       batch_->push_back(message);
       return c10::make_intrusive<Work>(rank_, type, nullptr, Tensors{tensor});
     }
-    if (!device::translate_errors([&] { return runtime::has_interconnect(*group_); }))
-      return post_to_gloo(message, type, name);
-
-    TORCH_CHECK_NOT_IMPLEMENTED(source != kAnyone,
-                                "devices cannot receive from any rank; name the source");
-    return run(name, type, {tensor}, {}, [&](const Collectives& /*all*/) {
-      if (tensor.numel() == 0) return;
-      const ir::Dims flat{tensor.numel()};
-      ir::Value x = sends ? ir::reshape(device::read(tensor), flat)
-                          : ir::zeros(flat, device::to_dtype(tensor.scalar_type()));
-      x = runtime::transfer(tensor.device().index(), *group_, source, target, std::move(x));
-      if (!sends) device::write(tensor, ir::reshape(x, device::to_dims(tensor.sizes())));
-    });
-  }
-
-  Pending post_to_gloo(const Message& message, OpType type, const char* name) {
-    const auto& [tensor, source, target, tag] = message;
+    if (runtime::Executor::current().is_dry) {
+      if (!by_device || !sends) transfer(message);
+      return c10::make_intrusive<Work>(rank_, type, nullptr, Tensors{tensor});
+    }
     if (source != kAnyone && tensor.numel() > 0) {
       device::translate_errors([&] {
         runtime::verify_transfer(*group_, source, target, device::to_dtype(tensor.scalar_type()),
                                  tensor.numel());
       });
     }
-    Tensors host{at::empty(tensor.sizes(), tensor.scalar_type())};
-    c10d::Backend& gloo = group_->gloo();
-    if (type == OpType::SEND) host[0].copy_(tensor.detach());
-    const Pending work = type == OpType::SEND ? gloo.send(host, target, tag)
-                         : source == kAnyone  ? gloo.recvAnysource(host, tag)
-                                              : gloo.recv(host, source, tag);
-    return c10::make_intrusive<Work>(rank_, type, name, Tensors{tensor}, [=](Timeout timeout) {
-      work->wait(timeout);
-      if (type == OpType::SEND) return kAnyone;
-      const c10::InferenceMode as_the_tensor(tensor.is_inference());
-      tensor.tensor_data().copy_(host[0]);
-      return work->sourceRank();
-    });
+    const Letter letter = sends ? Letter::send(group_->gloo(), message, by_device)
+                                : Letter::expect(group_->gloo(), message);
+    const auto rest = [=, self = c10::intrusive_ptr<Backend>::reclaim_copy(this)](Timeout timeout) {
+      letter.wait(timeout);
+      if (sends) return kAnyone;
+      if (!letter.copy_to(tensor)) self->transfer({tensor, letter.sender(), target, tag});
+      return letter.sender();
+    };
+    return c10::make_intrusive<Work>(rank_, type, sends ? "tpu_dist:send" : "tpu_dist:recv",
+                                     Tensors{tensor}, rest);
+  }
+
+  void transfer(const Message& message) {
+    const auto& [tensor, source, target, tag] = message;
+    const bool sends = source == rank_;
+    run(sends ? "tpu_dist:send" : "tpu_dist:recv", sends ? OpType::SEND : OpType::RECV, {tensor},
+        {}, [&](const Collectives& /*all*/) {
+          if (tensor.numel() == 0) return;
+          const ir::Dims flat{tensor.numel()};
+          ir::Value x = sends ? ir::reshape(device::read(tensor), flat)
+                              : ir::zeros(flat, device::to_dtype(tensor.scalar_type()));
+          x = runtime::transfer(tensor.device().index(), *group_, source, target, std::move(x));
+          if (!sends) device::write(tensor, ir::reshape(x, device::to_dims(tensor.sizes())));
+        });
   }
 
   std::shared_ptr<GlooGroup> group_;

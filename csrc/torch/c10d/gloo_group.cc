@@ -37,6 +37,15 @@ std::vector<std::string> tell_all(c10d::Store& store, const c10d::Backend& gloo,
   return all;
 }
 
+void require_own_chips(const std::vector<std::string>& chips) {
+  for (auto chip = chips.begin(); chip != chips.end(); ++chip) {
+    const auto first = std::ranges::find(chips, *chip);
+    TPU_REQUIRE(chip->empty() || first == chip, "ranks ", first - chips.begin(), " and ",
+                chip - chips.begin(), " may both have only ", *chip,
+                ". Let TPU_VISIBLE_CHIPS name a chip for each rank");
+  }
+}
+
 // Whatever modes the caller is in are not meant for our tensors, nor for Gloo's threads.
 struct PlainTensors {
   c10::impl::ForceDispatchKeyGuard keys{c10::default_included_set, c10::default_excluded_set};
@@ -71,6 +80,10 @@ std::shared_ptr<GlooGroup> GlooGroup::join(const std::string& name, const Number
     runtime::Runtime::get().become_rank(
         platform::Placement::of(gloo->getRank(), tell_all(*store, *gloo, "host", host_name())),
         device::current_device());
+    const std::optional<int> chip = platform::Platforms::only_chip();
+    require_own_chips(
+        tell_all(*store, *gloo, "chip", chip ? str("chip ", *chip, " of ", host_name()) : ""));
+    if (platform::Platforms::ranks_start_together()) runtime::Runtime::get().backend();
   }
   const ir::Dims all = ir::all_axes(gloo->getSize());
   const auto id = static_cast<int64_t>(Hash().add(name).add_all(ranks).word() >> 1 | 1);

@@ -53,7 +53,8 @@ bool is_part_of_storage(const Tensor& x) {
 // All that a capture can depend on.
 Hash signature(const Operands& inputs, Storages& storages) {
   Hash hash;
-  hash.add(static_cast<uint64_t>(matmul_precision()));
+  hash.add(static_cast<uint64_t>(matmul_precision()))
+      .add(static_cast<uint64_t>(convolution_precision()));
   for (const c10::IValue& input : inputs) {
     if (input.isTensor()) {
       const Tensor& x = input.toTensor();

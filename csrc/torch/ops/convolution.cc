@@ -50,7 +50,7 @@ struct Convolution {
   }
 
   Value apply(V x, V kernel, const Slides& along) const {
-    if (is(x.dtype(), kFloat)) return convolve(x, kernel, along, matmul_precision(), groups);
+    if (is(x.dtype(), kFloat)) return convolve(x, kernel, along, convolution_precision(), groups);
     // Accelerators convolve floats only.
     const Value windows = patches(x, along);
     Dims shape{x.size(0), kernel.size(0)};
@@ -82,8 +82,8 @@ struct Convolution {
       const int64_t axis = 2 + across.size(), reach = (y.size(axis) - 1) * s.stride + s.span();
       across.push_back({y.size(axis), s.dilation, s.stride, s.low, reach - x.size(axis) - s.low});
     }
-    return swap_first_axes(
-        convolve(swap_first_axes(x), swap_first_axes(y), across, matmul_precision(), 1, groups));
+    return swap_first_axes(convolve(swap_first_axes(x), swap_first_axes(y), across,
+                                    convolution_precision(), 1, groups));
   }
 };
 

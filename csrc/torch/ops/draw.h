@@ -6,6 +6,7 @@
 #include <cmath>
 #include <numbers>
 
+#include "torch/device/chip_generator.h"
 #include "torch/device/generator.h"
 #include "torch/ops/common.h"
 
@@ -43,6 +44,9 @@ class Draw {
   // Each call gives fresh ones.
   Value bits() {
     Value stream = integer_constant(words_++ << 28, DType::U32);
+    if (uses_chip_generator() && position_.numel() > 1)
+      return chip_bits(threefry(key_low_, key_high_, iota({4}, 0, DType::U32), stream),
+                       position_.shape());
     if (position_.dtype() == DType::U64) stream = stream | convert(position_ >> 32, DType::U32);
     return threefry(key_low_, key_high_, convert(position_, DType::U32), stream);
   }

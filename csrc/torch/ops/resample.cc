@@ -111,6 +111,11 @@ Taps resizing_taps(Filter filter, bool align_corners, double scale, int64_t inpu
     return convert(clamp(index, constant(0, dtype), size_like(index, inputs - 1)), DType::S32);
   };
   if (filter < Filter::Linear) {
+    // Other factors are rounded, which may move an edge.
+    for (const int64_t factor : {2, 4, 8}) {
+      if (scale == static_cast<double>(factor) && outputs == factor * inputs)
+        return {.repeats = factor};
+    }
     // In float32 for every dtype, which decides where the edges fall.
     const Value output = iota({outputs, 1}, 0, DType::F32) + (filter == Filter::Nearest ? 0 : 0.5);
     return {clamped(convert(floor(output * scalar(ratio, DType::F32)), dtype))};

@@ -18,11 +18,36 @@ Value slice_indices(V x, int64_t axis, V index, Negative negative = Negative::In
   return checked_index(at_least_1d(index), at_least_1d(x).size(axis), negative);
 }
 
-Values element_indices(V x, int64_t dim, V index) {
-  const int64_t axis = axis_of(x, dim);
-  return coordinates_along(x, axis,
-                           checked_index(at_least_1d(index), x.size(axis), Negative::Invalid));
-}
+// The elements that `index` names. Along an axis on which it only repeats, they are whole slices.
+struct Elements {
+  Dims axes;
+  Values indices;
+  // The axes of `index`, as a gather gives them.
+  Dims order;
+
+  Elements(V x, int64_t dim, V given) {
+    const int64_t axis = axis_of(x, dim);
+    Value index = at_least_1d(given);
+    const Dims own =
+        index->op == Op::Broadcast ? index->as<attr::Broadcast>().axes : all_axes(x.rank());
+    for (int64_t i = 0; i < x.rank(); ++i) {
+      if (i == axis || std::ranges::count(own, i) > 0 || index.size(i) != x.size(i))
+        axes.push_back(i);
+    }
+    if (axes.size() < x.rank()) {
+      Dims places;
+      for (const int64_t i : own) places.push_back(std::ranges::find(axes, i) - axes.begin());
+      index = broadcast(index->operands[0], select_axes(index.shape(), axes), places);
+    }
+    index = checked_index(index, x.size(axis), Negative::Invalid);
+    order = remove_axes(all_axes(x.rank()), axes);
+    for (int64_t i = 0; i < axes.size(); ++i) {
+      indices.push_back(axes[i] == axis ? index
+                                        : iota(index.shape(), i, index_dtype(x.size(axes[i]))));
+      order.insert(index_position(axes) + i, axes[i]);
+    }
+  }
+};
 
 // Combines `source` into a tensor, at places that are already chosen.
 using Into = std::function<Value(Op combiner, V x, V source)>;
@@ -41,11 +66,12 @@ Into elements(int64_t dim, V index) {
   return [=](Op combiner, V self, V source) {
     if (index.numel() == 0) return self;
     const Value x = at_least_1d(self);
+    const auto [axes, indices, order] = Elements(x, dim, index);
     const Value updates =
-        source.rank() == 0 ? source : slice(source, Dims(x.rank(), 0), at_least_1d(index).shape());
-    return reshape(
-        scatter(combiner, x, all_axes(x.rank()), element_indices(x, dim, index), updates),
-        self.shape());
+        source.rank() == 0
+            ? source
+            : transpose(slice(source, Dims(x.rank(), 0), at_least_1d(index).shape()), order);
+    return reshape(scatter(combiner, x, axes, indices, updates), self.shape());
   };
 }
 
@@ -181,7 +207,8 @@ const OpFamily kScatter([] {
 
   structured<structured_gather>("gather", [](V self, int64_t dim, V index) {
     const Value x = at_least_1d(self);
-    return gather_through_view(x, all_axes(x.rank()), element_indices(x, dim, index));
+    const auto [axes, indices, order] = Elements(x, dim, index);
+    return transpose(gather_through_view(x, axes, indices), inverse_permutation(order));
   });
   structured<structured_scatter_src>("scatter.src", [](V x, int64_t dim, V index, V source) {
     return elements(dim, index)(Op::Select, x, source);

@@ -37,12 +37,23 @@ Value Taps::deposit(V collected, int64_t axis, int64_t inputs) const {
 }
 
 Value Taps::apply(V x, int64_t axis) const {
+  if (repeats > 0) {
+    Dims apart = x.shape(), merged = x.shape();
+    apart.insert(axis + 1, repeats);
+    merged[axis] *= repeats;
+    return reshape(broadcast_to(unsqueeze(x, axis + 1), apart), merged);
+  }
   const Value terms = weighted(collect(x, axis, constant(0, x.dtype())), axis, weight);
   return index.size(1) == 1 ? squeeze(terms, axis + 1) : sum(terms, {axis + 1});
 }
 
 Value Taps::apply_transposed(V y, int64_t axis, int64_t inputs) const {
   Dims shape = y.shape();
+  if (repeats > 0) {
+    shape[axis] = inputs;
+    shape.insert(axis + 1, repeats);
+    return sum(reshape(y, shape), {axis + 1});
+  }
   shape.insert(axis + 1, index.size(1));
   return deposit(weighted(broadcast_to(unsqueeze(y, axis + 1), shape), axis, weight), axis, inputs);
 }

@@ -10,6 +10,8 @@ namespace tpu::ops {
 struct Taps {
   Value index;   // [outputs, taps]. A negative one reads nothing.
   Value weight;  // Broadcast against `index`; optional.
+  // If the map only repeats each input, how often. It then needs no index.
+  int64_t repeats = 0;
 
   // `slide.size` taps for each position of a window. Those in its padding read nothing.
   static Taps of(const Slide& slide, int64_t inputs);

@@ -13,9 +13,10 @@ namespace {
 
 using Variables = std::map<std::string, std::string>;
 
-std::vector<std::pair<std::string, std::string>> find_chips(const std::string& pci_devices) {
+std::vector<std::pair<std::string, std::string>> find_chips(const std::string& pci_devices,
+                                                            const std::string& root) {
   std::vector<std::pair<std::string, std::string>> chips;
-  for (const platform::Chip& chip : platform::find_chips(pci_devices))
+  for (const platform::Chip& chip : platform::given_chips(platform::find_chips(pci_devices), root))
     chips.emplace_back(chip.generation, chip.node);
   return chips;
 }
@@ -35,7 +36,7 @@ Variables libtpu_variables(const std::string& pci_devices, const Variables& give
                              : platform::Placement::of(std::stoi(given.at("RANK")), hosts);
   return placement ? platform::libtpu_variables(*placement, platform::find_chips(pci_devices),
                                                 environment)
-                   : Variables();
+                   : platform::libtpu_variables(platform::find_chips(pci_devices), environment);
 }
 
 }  // namespace
@@ -47,7 +48,8 @@ void bind_distributed(py::module_& module) {
   module.def("leave_fusion", [] { --runtime::Runtime::get().fusion_regions; });
   module.def("in_fusion", [] { return runtime::Runtime::get().fusion_regions > 0; });
   module.def("may_capture_collectives", unlocked(runtime::may_capture_collectives));
-  module.def("find_chips", find_chips, py::arg("pci_devices") = "/sys/bus/pci/devices");
+  module.def("find_chips", find_chips, py::arg("pci_devices") = "/sys/bus/pci/devices",
+             py::arg("root") = "/");
   module.def("require_free", unlocked(require_free));
   module.def("libtpu_variables", unlocked(libtpu_variables));
 }

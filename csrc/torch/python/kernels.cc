@@ -147,10 +147,7 @@ Tensor unpack(const Tensor& codes, const Tensor& scales, const Optional& offsets
   })[0];
 }
 
-int64_t take_verified_temporary_bytes() {
-  platform::TpuCompiler* verifier = runtime::Runtime::get().platforms.verifier();
-  return verifier != nullptr ? verifier->take_most_temporary_bytes() : 0;
-}
+platform::Verifier& verifier() { return runtime::Runtime::get().platforms.verifier; }
 
 }  // namespace
 
@@ -173,7 +170,10 @@ void bind_kernels(py::module_& module) {
     runtime::Runtime::get().platforms.pallas().set_mode(
         static_cast<platform::PallasKernels::Mode>(mode));
   });
-  module.def("take_verified_temporary_bytes", unlocked(take_verified_temporary_bytes));
+  module.def("take_verified_temporary_bytes",
+             [] { return verifier().take_most_temporary_bytes(); });
+  module.def("keep_tpu_texts", [](bool is_on) { verifier().keep_tpu_texts(is_on); });
+  module.def("take_tpu_texts", unlocked(+[] { return verifier().take_tpu_texts(); }));
 }
 
 }  // namespace tpu::python

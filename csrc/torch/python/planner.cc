@@ -2,6 +2,7 @@
 #include <pybind11/stl.h>
 #include <torch/csrc/utils/pybind.h>
 
+#include "ir/temporaries.h"
 #include "runtime/runtime.h"
 #include "torch/python/bindings.h"
 #include "torch/tensor/allocator.h"
@@ -59,8 +60,12 @@ Figures to_figures(const pjrt::Statistics& statistics) {
 
 Figures compile(int64_t index, const std::string& slice) {
   const DryRun::Program program = *dry_run().program(index);
-  return to_figures(Runtime::get().platforms.tpu_compiler(slice).compile(
+  return to_figures(Runtime::get().platforms.compiler(slice).compile(
       program.graph, program.donations, program.ranks, program.flags));
+}
+
+int64_t estimate(int64_t index) {
+  return ir::estimate_temporary_bytes(dry_run().program(index)->graph);
 }
 
 std::string text_of(int64_t index) {
@@ -69,7 +74,7 @@ std::string text_of(int64_t index) {
 }
 
 Figures compile_text(const std::string& stablehlo, const std::string& slice) {
-  return to_figures(Runtime::get().platforms.tpu_compiler(slice).compile(stablehlo));
+  return to_figures(Runtime::get().platforms.compiler(slice).compile(stablehlo));
 }
 
 }  // namespace
@@ -82,9 +87,10 @@ void bind_planner(py::module_& module) {
   module.def("take_dry_run_log", unlocked(take_log));
   module.def("describe_noted", unlocked(describe));
   module.def("compile_noted", unlocked(compile));
+  module.def("estimate_noted", unlocked(estimate));
   module.def("noted_stablehlo", unlocked(text_of));
   module.def("compile_stablehlo", unlocked(compile_text));
-  module.def("slices", platform::TpuCompiler::slices);
+  module.def("slices", platform::Platforms::slices);
 }
 
 }  // namespace tpu::python

@@ -95,11 +95,13 @@ class Allocator final : public c10::DeviceAllocator {
 
   std::pair<size_t, size_t> getMemoryInfo(c10::DeviceIndex device) override {
     const int64_t used = launched_use(device).snapshot().bytes.current;
-    const auto limit = translate_errors([&] {
+    const auto memory = translate_errors([&] {
       runtime::Runtime& runtime = runtime::Runtime::get();
-      return runtime.backend().client.memory_limit(runtime.pjrt_device(resolve_device(device)));
+      return runtime.backend().client.memory(runtime.pjrt_device(resolve_device(device)));
     });
-    if (limit) return {std::max<int64_t>(*limit - used, 0), *limit};
+    // The plugin counts the padding of layouts, and we count what it has yet to allocate.
+    if (memory)
+      return {std::max<int64_t>(memory->limit - std::max(used, memory->in_use), 0), memory->limit};
     // Devices with no limit of their own share the host's memory.
     const host::HostMemory host = host::host_memory();
     return {std::min(host.available, host.total) / device_count(), host.total / device_count()};

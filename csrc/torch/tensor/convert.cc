@@ -65,6 +65,13 @@ ir::Precision matmul_precision() {
                                                                     : ir::Precision::Highest;
 }
 
+ir::Precision convolution_precision() {
+  if (matmul_precision() == ir::Precision::Default) return ir::Precision::Default;
+  const auto chosen =
+      at::globalContext().float32Precision(at::Float32Backend::CUDA, at::Float32Op::CONV);
+  return chosen == at::Float32Precision::TF32 ? ir::Precision::High : ir::Precision::Highest;
+}
+
 namespace {
 
 void (*raise_bad_index)(const std::string&) = nullptr;

@@ -23,6 +23,8 @@ ir::Value to_checked_value(const c10::Scalar& number, ir::DType dtype);
 
 // From torch.set_float32_matmul_precision.
 ir::Precision matmul_precision();
+// From cuDNN's switch for TF32, which is on by default.
+ir::Precision convolution_precision();
 
 // `raise` throws the exception for a bad index, which C++ has no type for.
 void raise_bad_indices_with(void (*raise)(const std::string& message));

@@ -23,7 +23,7 @@ _DTYPES = {
 }
 
 
-def main(symbol: str, kernel: str, *words: str) -> None:
+def main(symbol: str, kernel: str, chip: str, *words: str) -> None:
     export, module = map(importlib.import_module, ("export", kernel))
     settings, arguments = {}, {}
     for name, described in (word.split("=") for word in words):
@@ -38,6 +38,7 @@ def main(symbol: str, kernel: str, *words: str) -> None:
         lambda *arrays: module.attention(dict(zip(arguments, arrays, strict=True)), **settings),
         list(arguments.values()),
         interpreted=interpreted,
+        chip=chip or export.DEFAULT_CHIP,
     )
     sys.stdout.write(export.named(text, symbol))
 

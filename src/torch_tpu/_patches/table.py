@@ -121,6 +121,15 @@ PATCHES = (
         calls={"_new_process_group_helper": 6},
     ),
     Patch(
+        module="torch.distributed.pipelining.schedules",
+        versions=_TORCH,
+        reason="A pipeline sends most messages outside a batch, so the hosts would carry them.",
+        function="torch.distributed:batch_messages",
+        test="ranks/slices.py::a_pipeline_keeps_to_the_devices",
+        needs=("dist",),
+        calls={"_batch_p2p": 2},
+    ),
+    Patch(
         module="torch.distributed.tensor",
         versions=_TORCH,
         reason="DTensor has no rule for the fused attention of other devices than CUDA.",

@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import HashStore
 
-from torch_tpu import _C
+from torch_tpu import _C, _registration
 from torch_tpu._api.memory import memory_allocated
 from torch_tpu._planner import stand_ins, targets
 from torch_tpu._planner.report import Collective, Memory, Plan
@@ -166,9 +166,11 @@ def plan_on(job: Job, target: Target) -> Plan:
         counts = collections.Counter(program for program, _ in step.runs)
         described = {program: _C.describe_noted(program) for program in counts}
         figures = traced = {program: each[0] for program, each in described.items()}
-        is_compiled = _memory_at_peak(step, traced, traced).peak <= target.device.memory
-        if is_compiled:
+        may_fit = _memory_at_peak(step, traced, traced).peak <= target.device.memory
+        if is_compiled := may_fit and "tpu" in _registration.find_plugins():
             figures = compile_all(job, target, traced)
+        elif may_fit:
+            figures = {i: x | {"temporaries": _C.estimate_noted(i)} for i, x in traced.items()}
 
     collectives: dict[str, Collective] = {}
     flops = moved = seconds = 0.0
@@ -205,6 +207,7 @@ def plan_on(job: Job, target: Target) -> Plan:
         fallbacks=step.fallbacks,
         guessed_reads=step.guesses,
         estimated_seconds=seconds,
+        estimated=may_fit and not is_compiled,
     )
 
 

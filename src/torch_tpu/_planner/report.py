@@ -70,6 +70,8 @@ class Plan:
     # A lower bound, from the chip's peak speeds, that leaves out collectives and the host.
     estimated_seconds: float
     description: str = "The step"
+    # True if libtpu is not installed, so that `temporaries` and the verdict are our own estimate.
+    estimated: bool = False
 
     def to_json(self) -> str:
         fields = dataclasses.asdict(self)
@@ -79,7 +81,8 @@ class Plan:
     def _verdict(self) -> str:
         peak, limit = size(self.memory.peak), size(self.chip_memory)
         if self.fits:
-            return f"Fits on {self.target}: each chip needs {peak} of its {limit}."
+            fits, about = ("Should fit", "about ") if self.estimated else ("Fits", "")
+            return f"{fits} on {self.target}: each chip needs {about}{peak} of its {limit}."
         parts = self.memory.parts()
         largest = max(parts, key=parts.__getitem__)
         advice = (
@@ -87,8 +90,9 @@ class Plan:
             if self.smallest_target
             else "No known target holds it."
         )
+        bound = "" if self.compiled else "about " if self.estimated else "at least "
         return (
-            f"Does not fit on {self.target}: each chip needs {'' if self.compiled else 'at least '}"
+            f"Does not fit on {self.target}: each chip needs {bound}"
             f"{peak} and has {limit}. The most goes to {largest}.\n{advice}"
         )
 
@@ -116,6 +120,11 @@ class Plan:
             lines.append(
                 f"The step read {self.guessed_reads} value(s) that depend on the weights, and was "
                 "given zeros. If they steer it, a real run may differ."
+            )
+        if self.estimated:
+            lines.append(
+                "The temporaries are an estimate of our own, as libtpu is not installed. It may "
+                "need more, and may refuse a program."
             )
         done = "compiled" if self.compiled else "traced"
         return "\n".join([*lines, f"This was {done} for {self.target}, and not run."])

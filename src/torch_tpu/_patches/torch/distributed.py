@@ -73,3 +73,14 @@ def ignore_earlier_attempts(module: Any) -> None:
         return create(size, rank, members, backend, store, *rest, **named)
 
     module._new_process_group_helper = in_a_new_place
+
+
+def batch_messages(module: Any) -> None:
+    post = module._batch_p2p
+
+    @functools.wraps(post)
+    def as_one_batch(p2p_ops: list[Any], desc: str | None = None) -> Any:
+        is_ours = p2p_ops and p2p_ops[0].tensor.device.type == "tpu"
+        return module.dist.batch_isend_irecv(p2p_ops) if is_ours else post(p2p_ops, desc)
+
+    module._batch_p2p = as_one_batch

@@ -1,0 +1,79 @@
+"""The rewrites for a TPU and for a GPU, run by the CPU plugin under their names."""
+
+import pathlib
+
+import pytest
+import ranks
+from support import POSING_PLUGIN, QUICK_CODE, run_python
+
+TESTS = pathlib.Path(__file__).parents[1]
+SUITES = ["ops/test_conformance.py", "shapes/test_padding.py", "models/test_training.py"]
+SLICE = [
+    "one_rank_may_begin_alone",
+    "both_send_and_then_receive",
+    "batches_keep_to_the_devices",
+    "a_batch_meets_a_lone_message",
+    "a_planted_send_by_the_device_holds_up_later_work",
+    "a_pipeline_keeps_to_the_devices",
+    "a_message_that_never_comes_is_an_error",
+]
+
+
+def posing(name):
+    # The CPU platform sets these for itself, since its compiler is wrong or fails without them.
+    flags = "--xla_cpu_enable_fast_min_max=false --xla_disable_hlo_passes=small-while-loop-hoisting"
+    return {
+        "TORCH_TPU_PLATFORM": str(POSING_PLUGIN),
+        "POSE_AS": name,
+        "XLA_FLAGS": f"{QUICK_CODE} {flags}",
+    }
+
+
+def run_tests(name, *arguments):
+    script = "import sys, pytest; sys.exit(pytest.main(['-q', '-m', 'not slow', *sys.argv[1:]]))"
+    return run_python(script, *arguments, check=False, **posing(name))
+
+
+@pytest.mark.parametrize("name", ["tpu", "cuda"])
+def test_ops_padding_and_small_models(name):
+    child = run_tests(name, *(TESTS / suite for suite in SUITES))
+    assert child.returncode == 0, child.stdout[-6000:]
+
+
+def test_ranks_start_together_and_keep_their_messages_in_order(tmp_path):
+    settings = posing("tpu") | {"POSE_FOLDER": str(tmp_path), "TORCH_TPU_CACHE_DIR": "off"}
+    outcomes = ranks.launch(2, [f"slices.{name}" for name in SLICE], tmp_path, **settings)
+    assert not any(outcomes.values()), "".join(filter(None, outcomes.values()))
+
+
+def test_a_planted_lone_start_hangs_and_a_planted_rewrite_is_wrong(tmp_path):
+    script = """
+        import os, pathlib, threading, time, pytest, torch
+        from support import compare
+
+        folder = pathlib.Path(os.environ["POSE_FOLDER"])
+        start = threading.Thread(target=lambda: torch.ones(1).to("tpu").cpu())
+        start.start()
+        while not (folder / "started-0").exists():
+            time.sleep(0.05)
+        start.join(0.5)
+        assert start.is_alive()
+        (folder / "started-1").touch()
+        start.join()
+
+        # Only a rewrite makes a sum of this product.
+        x = torch.arange(16).view(4, 4)
+        compare(lambda _, x: x @ x, x)
+        os.environ["POSE_BREAK_SUMS"] = "1"
+        compare(lambda _, x: x @ x, x.float())
+        with pytest.raises(AssertionError):
+            compare(lambda _, x: x @ x.T, x)
+    """
+    run_python(
+        script,
+        **posing("tpu"),
+        POSE_FOLDER=tmp_path,
+        WORLD_SIZE=2,
+        PYTHONPATH=TESTS,
+        TORCH_TPU_CACHE_DIR="off",
+    )
