@@ -202,7 +202,12 @@ Statistics Topology::compile(std::string stablehlo, const std::string& options) 
   Statistics statistics{memory.argument_size_in_bytes, memory.output_size_in_bytes,
                         memory.alias_size_in_bytes, memory.temp_size_in_bytes,
                         memory.generated_code_size_in_bytes};
-  const auto costs = PJRT_CALL(plugin(), Executable_GetCostAnalysis, .executable = compiled.get());
+  PJRT_Executable_GetCostAnalysis_Args costs{};
+  try {
+    costs = PJRT_CALL(plugin(), Executable_GetCostAnalysis, .executable = compiled.get());
+  } catch (const Error&) {
+    return statistics;  // The GPU's plugin counts nothing without a GPU.
+  }
   for (const PJRT_NamedValue& cost : std::span(costs.properties, costs.num_properties)) {
     const std::string_view name(cost.name, cost.name_size);
     if (name == "flops") statistics.flops = std::max(cost.float_value, 0.F);

@@ -2,6 +2,7 @@
 //
 // With POSE_FOLDER, the ranks of a job behave as those of a slice do. No client starts until all
 // do, and a message waits for its other end. It does no other collective between processes.
+// POSE_BREAK_SUMS plants a fault.
 #include <dlfcn.h>
 #include <pjrt_c_api.h>
 #include <sys/stat.h>
@@ -59,28 +60,41 @@ PJRT_Error* start(PJRT_Client_Create_Args* args) {
   return outcome;
 }
 
-// A planted fault.
-PJRT_Error* compile_with_broken_sums(PJRT_Client_Compile_Args* args) {
-  constexpr std::string_view kSum = "stablehlo.add";
-  std::string text(args->program->code, args->program->code_size);
-  for (size_t at = 0; (at = text.find(kSum, at)) != std::string::npos;)
-    text.replace(at, kSum.size(), "stablehlo.maximum");
+PJRT_Error* compile_text(PJRT_Client_Compile_Args* args, std::string text,
+                         const std::string& options) {
   PJRT_Program program = *args->program;
   program.code = text.data();
   program.code_size = text.size();
   PJRT_Client_Compile_Args changed = *args;
   changed.program = &program;
+  changed.compile_options = options.data();
+  changed.compile_options_size = options.size();
   PJRT_Error* outcome = real->PJRT_Client_Compile(&changed);
   args->executable = changed.executable;
   return outcome;
 }
 
+// XLA:CPU swallows NaN, fails on small loops, and fuses a read of a buffer into its update. The CPU
+// platform guards against these itself, and the others need not.
+PJRT_Error* compile_for_the_cpu(PJRT_Client_Compile_Args* args) {
+  std::string text(args->program->code, args->program->code_size);
+  if (!setting("POSE_BREAK_SUMS").empty()) {
+    constexpr std::string_view kSum = "stablehlo.add";
+    for (size_t at = 0; (at = text.find(kSum, at)) != std::string::npos;)
+      text.replace(at, kSum.size(), "stablehlo.maximum");
+  }
+  const bool has_update = text.find("dynamic_update_slice") != std::string::npos;
+  const std::string options = tpu::pjrt::compile_options(
+      {{"xla_allow_excess_precision", false},
+       {"xla_cpu_enable_fast_min_max", false},
+       {"xla_disable_hlo_passes", str("small-while-loop-hoisting", has_update ? ",fusion" : "")}});
+  return compile_text(args, std::move(text), options);
+}
+
 // A message becomes a program that gives its operand, which `execute` replaces.
 PJRT_Error* compile(PJRT_Client_Compile_Args* args) {
   const std::string_view text(args->program->code, args->program->code_size);
-  if (!setting("POSE_BREAK_SUMS").empty()) return compile_with_broken_sums(args);
-  if (text.find("collective_permute") == std::string_view::npos)
-    return real->PJRT_Client_Compile(args);
+  if (text.find("collective_permute") == std::string_view::npos) return compile_for_the_cpu(args);
   const size_t first = text.find("tensor<");
   const std::string_view type = text.substr(first, text.find('>', first) + 1 - first);
   std::string identity =
@@ -89,13 +103,8 @@ PJRT_Error* compile(PJRT_Client_Compile_Args* args) {
   const std::string_view given(args->compile_options, args->compile_options_size);
   const size_t ids = given.find("\x1a\x04\x0a\x02") + 4;
 
-  PJRT_Program program = *args->program;
-  program.code = identity.data();
-  program.code_size = identity.size();
-  const std::string options = tpu::pjrt::compile_options({});
-  args->executable = REAL(Client_Compile, .client = client, .program = &program,
-                          .compile_options = options.data(), .compile_options_size = options.size())
-                         .executable;
+  if (PJRT_Error* error = compile_text(args, std::move(identity), tpu::pjrt::compile_options({})))
+    return error;
   const std::scoped_lock lock(mutex);
   routes[args->executable] = {given[ids], given[ids + 1]};
   return nullptr;

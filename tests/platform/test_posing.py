@@ -20,17 +20,16 @@ SLICE = [
 
 
 def posing(name):
-    # The CPU platform sets these for itself, since its compiler is wrong or fails without them.
-    flags = "--xla_cpu_enable_fast_min_max=false --xla_disable_hlo_passes=small-while-loop-hoisting"
-    return {
-        "TORCH_TPU_PLATFORM": str(POSING_PLUGIN),
-        "POSE_AS": name,
-        "XLA_FLAGS": f"{QUICK_CODE} {flags}",
-    }
+    return {"TORCH_TPU_PLATFORM": str(POSING_PLUGIN), "POSE_AS": name, "XLA_FLAGS": QUICK_CODE}
 
 
 def run_tests(name, *arguments):
-    script = "import sys, pytest; sys.exit(pytest.main(['-q', '-m', 'not slow', *sys.argv[1:]]))"
+    script = """
+        import sys, pytest, torch, torch_tpu
+
+        torch_tpu._C.set_pallas_mode(0)  # The CPU plugin runs no Mosaic kernel.
+        sys.exit(pytest.main(["-q", "--tb=short", "-m", "not slow", *sys.argv[1:]]))
+    """
     return run_python(script, *arguments, check=False, **posing(name))
 
 

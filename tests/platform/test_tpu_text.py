@@ -114,6 +114,18 @@ def test_an_index_that_repeats_moves_slices(dim, repeated):
     assert (moved_one_by_one(texts) > 0) == (repeated == (dim,))
 
 
+def test_adamw_takes_its_numbers_in_one_buffer_and_little_arithmetic():
+    weights = [on_device(8 + i, 4).requires_grad_() for i in range(4)]
+    optimizer = torch.optim.AdamW(weights)
+    for x in weights:
+        x.grad = on_device(*x.shape)
+    optimizer.step()
+    (text,) = text_of(optimizer.step)
+    assert text.splitlines()[1].count("%arg") == 4 * len(weights) + 1
+    arithmetic = re.findall(r'"stablehlo.(?!broadcast).* -> tensor<8x4xf32>', text)
+    assert len(arithmetic) <= 16
+
+
 def test_nearest_upsampling_is_a_broadcast():
     def program(_, x):
         y = F.interpolate(x.requires_grad_(), scale_factor=2)

@@ -113,8 +113,8 @@ Value power_of_number(V x, const Scalar& exponent) {
 
 Value lerp(V start, V end, V weight) {
   // Each half is exact at its own end.
-  const Value distance = end - start;
-  return where(abs(weight) < 0.5, start + weight * distance, end - distance * (1 - weight));
+  const Value is_early = abs(weight) < 0.5;
+  return where(is_early, start, end) + where(is_early, weight, weight - 1) * (end - start);
 }
 
 Value shift_left(V a, V b) { return a << b; }
