@@ -12,11 +12,15 @@ CXX_FILES := $(shell find csrc tests -name '*.cc' -o -name '*.h')
 LIBTPU := $(shell grep -o 'libtpu==[0-9.]*' pyproject.toml)
 # Its models import without the scorers that it depends on, which take a minute to install.
 LM_EVAL := lm-eval==0.4.13
-PYTEST := $(BIN)/python -m pytest -q -n $(JOBS) --dist loadfile
+PYTEST := $(BIN)/python -m pytest -q -n $(JOBS) --dist loadfile --no-loadscope-reorder
 # Where compiling is nearly all the cost, XLA generates plainer code, three times as fast.
 QUICK_CODE := --xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false
-# These test which programs are made. `make test` runs them in quick code, and `make test-slow` not.
-ABOUT_RECORDING := $(addprefix tests/,blocks compile graphs patches quantized shapes tensor)
+# These test which programs are made, and what they mean. `make test` runs them in quick code, and
+# `make test-slow` not. The longest come first.
+ABOUT_RECORDING := $(addprefix tests/,platform/test_posing.py ops/test_conformance.py \
+  $(patsubst %,ops/test_%.py,attention paged_attention random recurrent rare_ops_and_sizes) \
+  models/test_mixtures_of_experts.py models/test_padding_free.py platform/test_tpu_text.py \
+  runtime/test_deferred_errors.py compile patches shapes tensor quantized pallas graphs blocks)
 
 .PHONY: setup demo serve test test-slow test-titan verify-gpu conformance compat fuzz replay sanitize lint format bench \
   bench-serving bench-quantized wheel test-packages clean

@@ -6,7 +6,7 @@ namespace tpu::blocks {
 namespace {
 
 // Nearly every body has a run of this many tokens that it has only once.
-constexpr int32_t kMarkLength = 4;
+constexpr int32_t kTurnMarkLength = 4;
 constexpr int32_t kLeastTurns = 4;
 // Small turns are launched this many at a time.
 constexpr int32_t kBundle = 8;
@@ -21,8 +21,8 @@ std::vector<Loop> find_loops(const Sequence& sequence, const Stretches& stretche
   const int32_t size = sequence.size();
   std::vector<Loop> candidates, loops;
   std::unordered_map<uint64_t, int32_t> latest;
-  for (int32_t at = 0; at + kMarkLength <= size; ++at) {
-    const auto [entry, is_new] = latest.try_emplace(stretches.hash(at, kMarkLength), at);
+  for (int32_t at = 0; at + kTurnMarkLength <= size; ++at) {
+    const auto [entry, is_new] = latest.try_emplace(stretches.hash(at, kTurnMarkLength), at);
     const int32_t first = std::exchange(entry->second, at), period = at - first;
     const int32_t rest = (kLeastTurns - 1) * period;
     if (!is_new && period <= kLargestBlock && at + rest <= size &&

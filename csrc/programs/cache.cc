@@ -11,7 +11,7 @@
 namespace tpu::programs {
 namespace {
 
-constexpr size_t kMostPrograms = 512, kMostBlocks = 2048;
+constexpr size_t kMostPrograms = 512, kMostHeldBlocks = 2048;
 // Each takes memory, and XLA spreads a large block over several cores by itself.
 constexpr int kMostThreads = 16;
 
@@ -111,7 +111,8 @@ ProgramPtr ProgramCache::remember(const Hash& key, const ProgramPtr& program) {
   const std::scoped_lock lock(mutex_);
   if (const ProgramPtr* known = memory_.find(key)) return *known;
   blocks_in_memory_ += program->blocks.size();
-  while (memory_.size() == kMostPrograms || (memory_.size() > 0 && blocks_in_memory_ > kMostBlocks))
+  while (memory_.size() == kMostPrograms ||
+         (memory_.size() > 0 && blocks_in_memory_ > kMostHeldBlocks))
     blocks_in_memory_ -= evicted.emplace_back(memory_.evict())->blocks.size();
   return memory_.find_or_add(key, evicted.emplace_back()) = program;
 }

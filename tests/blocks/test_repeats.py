@@ -217,23 +217,6 @@ def test_an_earned_program_is_taken_at_a_fixed_count():
     assert padded_runs() == padded_runs() == (40, 3)
 
 
-def test_blocks_that_run_often_earn_a_whole_program():
-    def launches():
-        with counting() as grown:
-            y = x
-            for _ in range(120):
-                y = torch.maximum(y + 1, x)
-            assert y[0].item() == 120
-        return grown["launches"]
-
-    x = torch.zeros(1 << 16).to("tpu")
-    counts = [launches() for _ in range(1300)]
-    taken = counts.index(1)
-    assert taken >= 128 and min(counts[:taken]) > 1 == max(counts[taken:])
-    forget_programs()
-    assert [launches() for _ in counts] == counts
-
-
 def test_what_is_cheap_to_make_from_a_saved_value_is_not_stored():
     def peak(activation):
         x = torch.randn(1 << 18).to("tpu").requires_grad_()

@@ -107,7 +107,7 @@ def test_the_pallas_kernel_exports_for_a_tpu_with_heads_of_any_count():
     words = "interpreted=0 window=512 exact=0 query=bf16:64,9,64 pages=f8E4M3FN:99,2,128,192"
     words += " table=i32:8,32 ends=i32:8 lengths=i32:8 scale=f32:"
     script = _pallas_exporter()[1][0]
-    text = run_python(pathlib.Path(script), "kernel", "paged", *words.split()).stdout
+    text = run_python(pathlib.Path(script), "kernel", "paged", "", *words.split()).stdout
     assert text.count("tpu_custom_call") == 1
 
 

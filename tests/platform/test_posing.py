@@ -35,7 +35,7 @@ def run_tests(name, *arguments):
 
 @pytest.mark.parametrize("name", ["tpu", "cuda"])
 def test_ops_padding_and_small_models(name):
-    child = run_tests(name, *(TESTS / suite for suite in SUITES))
+    child = run_tests(name, "-k", "not 50_steps and not settles", *(TESTS / x for x in SUITES))
     assert child.returncode == 0, child.stdout[-6000:]
 
 

@@ -56,7 +56,7 @@ def test_the_package_asks_for_the_torch_that_it_was_built_for():
     version = torch.__version__.partition("+")[0]
     [needed] = [x for x in metadata.get_all("Requires-Dist") if x.startswith(("torch<", "torch>"))]
     assert set(needed.removeprefix("torch").split(",")) == {f">={version}", f"<={version}"}
-    assert set(metadata.get_all("Provides-Extra")) == {"tpu", "pallas", "examples", "dev"}
+    assert set(metadata.get_all("Provides-Extra")) == {"tpu", "cuda", "pallas", "examples", "dev"}
 
 
 def test_an_unoptimised_build_is_refused(tmp_path):

@@ -8,7 +8,7 @@ namespace {
 
 using namespace ir;
 
-std::string_view name_of(Precision precision) {
+std::string_view word_for(Precision precision) {
   return std::array{"DEFAULT", "HIGH", "HIGHEST"}.at(static_cast<size_t>(precision));
 }
 
@@ -72,7 +72,7 @@ std::string pool_attributes(const Node& node) {
 }
 
 std::string precision_attribute(Precision precision) {
-  const std::string name = str("#stablehlo<precision ", name_of(precision), ">");
+  const std::string name = str("#stablehlo<precision ", word_for(precision), ">");
   return str("precision_config = [", name, ", ", name, "]");
 }
 
@@ -108,7 +108,7 @@ std::string matmul_attributes(const Node& node) {
 
 std::string ragged_matmul_attributes(const Node& node) {
   const auto& product = node.as<attr::Matmul>();
-  const std::string precision = str("#chlo<precision ", name_of(product.precision), ">");
+  const std::string precision = str("#chlo<precision ", word_for(product.precision), ">");
   const std::string axes =
       node.shape.size() == 2
           ? str("lhs_contracting_dimensions = [1], rhs_contracting_dimensions = [",

@@ -66,7 +66,7 @@ Tensor coalesce(const Tensor& self) {
   return sparse_like(self, indices, values.new_zeros(sizes).index_add_(0, owner, values), true);
 }
 
-Tensor add(const Tensor& self, const Tensor& other, const Scalar& alpha) {
+Tensor add_sparse(const Tensor& self, const Tensor& other, const Scalar& alpha) {
   TORCH_CHECK(other.is_sparse(),
               "add(sparse, dense) is not supported. Use add(dense, sparse) instead.");
   TORCH_CHECK(self.sizes() == other.sizes(),
@@ -82,7 +82,7 @@ Tensor add(const Tensor& self, const Tensor& other, const Scalar& alpha) {
 }
 
 Tensor& add_in_place(Tensor& self, const Tensor& other, const Scalar& alpha) {
-  return self.copy_(add(self, other, alpha));
+  return self.copy_(add_sparse(self, other, alpha));
 }
 
 template <Tensor (Tensor::*kOp)(const Tensor&) const>
@@ -110,7 +110,7 @@ Tensor mask(const Tensor& self, const Tensor& pattern) {
 
 Tensor to_dense(const Tensor& self, std::optional<c10::ScalarType> /*type*/,
                 std::optional<bool> /*masked_grad*/) {
-  return add(self._values().new_zeros(self.sizes()), self, 1);
+  return add_sparse(self._values().new_zeros(self.sizes()), self, 1);
 }
 
 }  // namespace
@@ -156,7 +156,7 @@ void register_sparse(torch::Library& aten, torch::Library& all) {
   aten.impl("_to_dense", device::to_dense);
   aten.impl("sparse_mask", mask);
   aten.impl("neg", negate);
-  aten.impl("add.Tensor", device::add);
+  aten.impl("add.Tensor", add_sparse);
   aten.impl("add_.Tensor", add_in_place);
   aten.impl("mul.Tensor", scale<&Tensor::mul>);
   aten.impl("mul.out", multiply_into);

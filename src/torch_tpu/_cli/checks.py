@@ -14,11 +14,15 @@ from torch.utils._pytree import tree_map_only
 
 from torch_tpu import _C
 from torch_tpu._api import device
-from torch_tpu._api.submodules import distributed, ops
 
 CHECKS: dict[str, Callable[[], str]] = {}
 # These run under torchrun.
 ON_RANKS = ("collectives",)
+
+
+def _tpu() -> Any:
+    """The command imports this module even where the device is not registered."""
+    return torch.get_device_module("tpu")
 
 
 def _check(function: Callable[[], str]) -> Callable[[], str]:
@@ -54,7 +58,9 @@ class _Decoder(nn.Module):
             query, both = mixed[:, :, 0].transpose(1, 2), mixed[:, :, 1:].permute(2, 0, 3, 1, 4)
             if cache is not None:
                 both = cache[i] = torch.cat([cache[i], both], 3) if i in cache else both
-            y = functional.scaled_dot_product_attention(query, *both, is_causal=x.shape[1] > 1)
+            y = functional.scaled_dot_product_attention(
+                query, both[0], both[1], is_causal=x.shape[1] > 1
+            )
             x = x + functional.silu(y.transpose(1, 2).flatten(2))
         return self.head(x)
 
@@ -120,7 +126,7 @@ def attention() -> str:
     _compare(_with_gradients(causal), *inputs)
     q, k, v = (x[0, :, :40].transpose(0, 1).to("tpu") for x in inputs)
     table, starts, lengths = (torch.tensor(x).to("tpu") for x in ([[1]], [0, 40], [40]))
-    y = ops.paged_attention(q, k, v, q.new_zeros(2, 2, 128, 256), table, starts, lengths)
+    y = _tpu().ops.paged_attention(q, k, v, q.new_zeros(2, 2, 128, 256), table, starts, lengths)
     expected = causal(*inputs)[0, :, :40].transpose(0, 1)
     torch.testing.assert_close(y.cpu(), expected, rtol=1e-3, atol=1e-3)
     return "long and paged attention match the CPU"
@@ -165,7 +171,7 @@ def collectives() -> str:
 
     dist.init_process_group()
     rank, size = dist.get_rank(), dist.get_world_size()
-    for program in (exchange, distributed.spmd_safe(exchange), pass_on):
+    for program in (exchange, _tpu().distributed.spmd_safe(exchange), pass_on):
         _compare(program, torch.randn(8))
     dist.destroy_process_group()
     return f"alone, fused and as messages, on {size} ranks"

@@ -110,9 +110,9 @@ struct CodeBook {
 };
 
 template <class Decode>
-class Multiplier {
+class PackedMultiplier {
  public:
-  Multiplier(const PackedProduct& p, Decode decode)
+  PackedMultiplier(const PackedProduct& p, Decode decode)
       : p_(p),
         decode_(decode),
         words_(p.depth / kCodes),
@@ -323,7 +323,7 @@ class Multiplier {
 }  // namespace
 
 void multiply_packed(const PackedProduct& p) {
-  const auto run = [&](auto decode) { Multiplier(p, decode).run(); };
+  const auto run = [&](auto decode) { PackedMultiplier(p, decode).run(); };
   const bool is_unsigned = p.codes.dtype == ir::DType::U8;
   if (p.codes.dtype == ir::DType::F8E4M3FN) return run(Float8s<Float8E4M3>());
   if (p.codes.dtype == ir::DType::F8E5M2) return run(Float8s<Float8E5M2>());
