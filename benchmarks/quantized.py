@@ -120,11 +120,10 @@ def compare_times(names: list[str], rounds: int) -> None:
 
 
 def compare_perplexities() -> None:
-    """Of 1,024 tokens of Python's manual."""
-    text = pydoc_data.topics.topics["assignment"]
-    tokens = transformers.AutoTokenizer.from_pretrained(SMOL)(text, return_tensors="pt").input_ids[
-        :, :1024
-    ]
+    """Of Python's manual. Rounded activations amplify any difference, so a short text is noisy."""
+    text = "".join(x for _, x in sorted(pydoc_data.topics.topics.items()))
+    tokens = transformers.AutoTokenizer.from_pretrained(SMOL)(text, return_tensors="pt").input_ids
+    tokens = tokens[0, :4096].view(8, 512)
     bnb, ao = transformers.BitsAndBytesConfig, transformers.TorchAoConfig
     configs = {
         "torchao int8": ao(quantization.Int8WeightOnlyConfig()),
@@ -138,7 +137,7 @@ def compare_perplexities() -> None:
         results = []
         for device in ("tpu", "cpu"):
             model = transformers.AutoModelForCausalLM.from_pretrained(
-                SMOL, device_map=device, quantization_config=config, dtype=torch.bfloat16
+                SMOL, device_map=device, quantization_config=config, dtype=torch.float32
             )
             results.append(model(tokens.to(device), labels=tokens.to(device)).loss.exp().item())
         print(f"| {name} | {results[0]:.3f} | {results[1]:.3f} |", flush=True)

@@ -49,7 +49,7 @@ Value add_at(const Value& x, const Value& first, const Value& part) {
 }
 
 // `size` rows from `start` on, of which those from `first` to `stop` belong to `group`.
-struct Tile {
+struct RaggedTile {
   int64_t size;
   Value start, first, stop, group;
 
@@ -62,7 +62,7 @@ struct Tile {
 
 // Each turn takes a tile of rows from one group, so empty groups cost nothing.
 Value each_tile(int64_t rows, const Value& sizes, const Value& initial,
-                const std::function<Value(const Tile&, const Value&)>& body) {
+                const std::function<Value(const RaggedTile&, const Value&)>& body) {
   const auto typical = std::bit_ceil(static_cast<uint64_t>(rows / sizes.size(0)));
   const int64_t size = std::min(std::clamp<int64_t>(static_cast<int64_t>(typical), 8, 256), rows);
   const Value ends =
@@ -217,7 +217,7 @@ Value expand_long_matmul(const Node& node, const Values& operands) {
 Value expand_ragged_matmul(const Node& node, const Values& operands) {
   const Value &a = operands[0], &b = operands[1];
   const auto& product = node.as<attr::Matmul>();
-  const auto add_tile = [&](const Tile& tile, const Value& result) {
+  const auto add_tile = [&](const RaggedTile& tile, const Value& result) {
     if (b.rank() == 2) {
       const Value part = matmul(swap_last_axes(tile.of(a)), tile.of(b), product.precision);
       return add_at(result, tile.group, unsqueeze(part, 0));
@@ -234,7 +234,7 @@ Value expand_ragged_matmul(const Node& node, const Values& operands) {
 Value expand_packed_matmul(const Node& node, const Values& operands) {
   const PackedMatmul in = PackedMatmul::of(node, operands);
   if (!in.sizes) return times_packed(in.x, in.weights, in.precision);
-  const auto add_tile = [&](const Tile& tile, const Value& result) {
+  const auto add_tile = [&](const RaggedTile& tile, const Value& result) {
     PackedWeights expert = in.weights;
     for (Value* x : {&expert.codes, &expert.scales, &expert.offsets}) {
       if (*x) *x = member(*x, tile.group);

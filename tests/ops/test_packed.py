@@ -17,6 +17,7 @@ FORMATS = [
     (torch.int8, BF16, {"bits": 4, "group": 24, "offsets": True}),
     (torch.uint8, E8M0, {"bits": 4, "group": 32, "code_book": FLOAT4, "high_first": True}),
 ]
+ROWS = [(5, torch.float32), (5, BF16), (37, BF16)]
 RARER_FORMATS = [
     (torch.uint8, BF16, {"bits": 4, "group": 128}),
     (torch.float8_e5m2, torch.float32, {"bits": 8, "group": 328, "block_rows": 45}),
@@ -62,7 +63,7 @@ def assert_product(actual, x, values):
 def check_formats(formats=FORMATS, **sizes):
     for form in formats:
         weights, values = random_weights(*form, **sizes)
-        inputs = [torch.randn(5, values.shape[1]), torch.randn(37, values.shape[1]).to(BF16)]
+        inputs = [torch.randn(rows, values.shape[1]).to(dtype) for rows, dtype in ROWS]
         results = [weights.linear(x.to("tpu")) for x in inputs]
         torch.testing.assert_close(weights.unpack(torch.float32).cpu(), values.float())
         for x, actual in zip(inputs, results, strict=True):
@@ -101,6 +102,16 @@ def test_every_format_matches_its_values():
 )
 def test_the_expansion_and_the_other_kernels_match_too(setting):
     run_in_child(__file__, "check_all", **setting)
+
+
+def test_rows_of_any_scale_keep_their_precision_and_their_nan():
+    weights, values = random_weights(*RARER_FORMATS[0])
+    x = (torch.randn(4, 328) * torch.tensor([[1e-25], [1e25], [0], [1]])).to(BF16)
+    x[3, 9] = math.nan
+    actual = weights.linear(x.to("tpu")).cpu()
+    for row in range(3):
+        assert_product(actual[row : row + 1], x[row : row + 1], values)
+    assert actual[3].isnan().all()
 
 
 def test_changing_rows_share_a_padded_program():

@@ -43,6 +43,46 @@ Shorts pick(Shorts x, [[maybe_unused]] Shorts index) {
   return x;
 }
 
+// How the rows of `x` are held and multiplied.
+enum class Form : uint8_t {
+  Floats,
+  // Two bfloat16 in each lane.
+  Pairs,
+  // Two 16-bit integers in each lane, for AVX2, which has no product of pairs. The numbers that
+  // meet one word share a unit of at most 2^-14 of their greatest, far finer than their own 8 bits.
+  Fixed
+};
+
+Ints multiply_shorts(Ints a, [[maybe_unused]] Ints b) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  a = reinterpret_cast<Ints>(
+      _mm256_madd_epi16(reinterpret_cast<__m256i>(a), reinterpret_cast<__m256i>(b)));
+#endif
+  return a;
+}
+
+// Stores half as many vectors, and then their unit. That is NaN if a number is not finite.
+template <size_t kCount>
+void store_fixed(const std::array<Floats, kCount>& vectors, float* destination) {
+  constexpr int32_t kExponent = 255 << 23, kLeast = 27 << 23;
+  constexpr float kRounder = 0x1.8p23F;
+  Ints top = Ints{} + kLeast;
+  for (const Floats x : vectors) {
+    const Ints exponent = reinterpret_cast<Ints>(x) & kExponent;
+    top = exponent > top ? exponent : top;
+  }
+  const Floats unit = top == kExponent ? splat(NAN) : reinterpret_cast<Floats>(top) * 0x1p-14F;
+  const Floats inverse = 1 / unit;
+  const auto units = [&](int i) {
+    return reinterpret_cast<Words>(vectors[i] * inverse + kRounder);
+  };
+  unroll<kCount / 2>([&](int i) {
+    store(destination + i * kLanes,
+          reinterpret_cast<Floats>((units(i) & 0xffff) | units(i + kCount / 2) << 16));
+  });
+  store(destination + kCount / 2 * kLanes, unit);
+}
+
 // Each of these gives the numbers of the codes at one place of the words. Its `pairs` are those at
 // that place of each half of the words, as bfloat16.
 
@@ -60,6 +100,12 @@ struct Integers {
   Floats pairs(Ints words, int place) const {
     return reinterpret_cast<Floats>(reinterpret_cast<Words>((*this)(words, place)) >> 16 |
                                     reinterpret_cast<Words>((*this)(words, place + kCodes / 2)));
+  }
+  Ints shorts(Ints words, int place) const {
+    using Signed [[gnu::vector_size(4 * kLanes)]] = int16_t;
+    const auto halves = reinterpret_cast<Shorts>(words ^ static_cast<int32_t>(flipped));
+    return reinterpret_cast<Ints>(reinterpret_cast<Signed>(halves << (16 - kBits * (place + 1))) >>
+                                  (16 - kBits));
   }
 };
 
@@ -118,9 +164,8 @@ class PackedMultiplier {
         words_(p.depth / kCodes),
         steps_(divide_up(words_, kLanes)),
         groups_(divide_up(p.depth, p.group)),
-        pairs_(p.x.dtype == ir::DType::BF16 && can_multiply_pairs() &&
-               (p.rows > 1 || !std::same_as<Decode, Integers<8>>)),
-        step_size_(kCodes * kLanes / (pairs_ ? 2 : 1)),
+        form_(form_for(p)),
+        step_size_(vectors_in_step(form_) * kLanes),
         x_(p.rows * steps_ * step_size_),
         group_sums_(p.rows * (groups_ + kLanes)) {
     const int64_t words_per_group = divide_up(p.group, kCodes);
@@ -139,14 +184,16 @@ class PackedMultiplier {
       const int64_t depth = steps_ * step_size_;
       const Product product{{x_.data(), depth}, {nullptr, 0}, p_.result, p_.rows, depth,
                             p_.columns};
-      return multiply_by_weights(product, [&](auto... where) { return unpack(where...); }, pairs_);
+      return multiply_by_weights(
+          product, [&](auto... where) { return unpack(where...); }, form_ == Form::Pairs);
     }
     constexpr int64_t kLeastSharedWork = 1 << 15, kTaskWords = 1 << 17;
     const int64_t share = divide_up(p_.columns, thread_count());
     const int64_t width = round_up(divide_up(share, 1 + share * words_ / kTaskWords), kLanes);
     const auto task = [&](int64_t i) {
       const int64_t first = i * width, last = std::min(first + width, p_.columns);
-      pairs_ ? dot_columns<kLanes == 16>(first, last) : dot_columns<false>(first, last);
+      form_ == Form::Floats ? dot_columns<Form::Floats>(first, last)
+                            : dot_columns<kNarrow>(first, last);
     };
     parallel_for(divide_up(p_.columns, width), task, p_.depth * p_.columns >= kLeastSharedWork);
   }
@@ -154,6 +201,21 @@ class PackedMultiplier {
  private:
   static constexpr int kCodes = Decode::kCodes;
   static constexpr int64_t kFewRows = 12, kPrefetchWords = 512;
+  static constexpr bool kHasShorts = requires(Decode decode) { decode.shorts(Ints{}, 0); };
+  static constexpr Form kNarrow = kLanes == 16                ? Form::Pairs
+                                  : kLanes == 8 && kHasShorts ? Form::Fixed
+                                                              : Form::Floats;
+
+  static Form form_for(const PackedProduct& p) {
+    const bool pays =
+        kNarrow == Form::Fixed
+            ? p.rows <= kFewRows
+            : can_multiply_pairs() && (p.rows > 1 || !std::same_as<Decode, Integers<8>>);
+    return p.x.dtype == ir::DType::BF16 && pays ? kNarrow : Form::Floats;
+  }
+  static constexpr int vectors_in_step(Form form) {
+    return form == Form::Floats ? kCodes : kCodes / 2 + (form == Form::Fixed ? 1 : 0);
+  }
 
   // The groups of a step's lanes.
   struct Place {
@@ -199,7 +261,9 @@ class PackedMultiplier {
   }
 
   void store_step(const std::array<Floats, kCodes>& vectors, float* destination) const {
-    if (!pairs_) return unroll<kCodes>([&](int i) { store(destination + i * kLanes, vectors[i]); });
+    if (form_ == Form::Fixed) return store_fixed(vectors, destination);
+    if (form_ == Form::Floats)
+      return unroll<kCodes>([&](int i) { store(destination + i * kLanes, vectors[i]); });
     unroll<kCodes / 2>([&](int i) {
       store(destination + i * kLanes, pair_of(vectors[i], vectors[i + kCodes / 2]));
     });
@@ -234,31 +298,55 @@ class PackedMultiplier {
     }
   }
 
-  template <int kRows, bool kPairs>
+  // The products of one step with a row of `x`, before their scales.
+  template <Form kForm>
+  static Floats dot_step(const Decode& decode, Ints words, const float* x) {
+    if constexpr (kForm == Form::Fixed) {
+      Ints sum{};
+      unroll<kCodes / 2>([&](int place) {
+        sum += multiply_shorts(decode.shorts(words, place),
+                               reinterpret_cast<Ints>(load(x + place * kLanes)));
+      });
+      return __builtin_convertvector(sum, Floats) * load(x + kCodes / 2 * kLanes);
+    } else {
+      constexpr bool kPairs = kForm == Form::Pairs;
+      Floats sum{};
+      unroll<vectors_in_step(kForm)>([&](int place) {
+        const Floats numbers = kPairs ? decode.pairs(words, place) : decode(words, place);
+        sum = multiply_add<kPairs>(numbers, load(x + place * kLanes), sum);
+      });
+      return sum;
+    }
+  }
+
+  template <int kRows, Form kForm>
   [[gnu::flatten]] void dot_tile(const Factors& factors, int64_t row, int64_t column,
                                  int64_t columns) const {
     const Decode decode = decode_;
-    constexpr int kVectors = kPairs ? kCodes / 2 : kCodes;
+    constexpr int kVectors = vectors_in_step(kForm);
     const int64_t stride = steps_ * kVectors * kLanes;
+    const int64_t steps_in_group = p_.group / (kCodes * kLanes);
+    const int64_t uniform_steps = p_.group % (kCodes * kLanes) == 0 ? words_ / kLanes : 0;
     std::array<std::array<Floats, kLanes>, kRows> totals{};
     for (int64_t c = 0; c < columns; ++c) {
       const float *codes = codes_of(column + c), *scales = factors.scales(c);
       const float* x = x_.data() + row * stride;
       std::array<Floats, kRows> sums{};
-      for (int64_t step = 0; step < steps_; ++step, x += kVectors * kLanes) {
+      const auto add_step = [&](int64_t step, Ints words, Floats scale) {
         __builtin_prefetch(codes + step * kLanes + kPrefetchWords);
-        const Ints words = words_at(codes, step);
-        std::array<Floats, kRows> parts{};
-        unroll<kVectors>([&](int place) {
-          const Floats numbers = kPairs ? decode.pairs(words, place) : decode(words, place);
-          unroll<kRows>([&](int r) {
-            parts[r] =
-                multiply_add<kPairs>(numbers, load(x + r * stride + place * kLanes), parts[r]);
-          });
+        unroll<kRows>([&](int r) {
+          sums[r] +=
+              dot_step<kForm>(decode, words, x + r * stride + step * kVectors * kLanes) * scale;
         });
-        const Floats scale = places_[step].of(scales);
-        unroll<kRows>([&](int r) { sums[r] += parts[r] * scale; });
+      };
+      int64_t step = 0;
+      // Where groups are of whole steps, all lanes have one scale.
+      for (int64_t group = 0; step < uniform_steps; ++group) {
+        const Floats scale = splat(scales[group]);
+        for (const int64_t end = std::min(step + steps_in_group, uniform_steps); step < end; ++step)
+          add_step(step, reinterpret_cast<Ints>(load(codes + step * kLanes)), scale);
       }
+      for (; step < steps_; ++step) add_step(step, words_at(codes, step), places_[step].of(scales));
       for (int64_t group = 0; p_.offsets.data != nullptr && group < groups_; group += kLanes) {
         const Lanes lanes = first_lanes(groups_ - group);
         const Floats offsets = load(factors.offsets(c) + group, lanes);
@@ -273,15 +361,15 @@ class PackedMultiplier {
             first_lanes(columns));
   }
 
-  template <bool kPairs>
+  template <Form kForm>
   void dot_columns(int64_t first, int64_t last) const {
     Factors factors(p_, groups_, 0, groups_);
     for (int64_t column = first; column < last; column += kLanes) {
       const int64_t columns = std::min(kLanes, last - column);
       factors.fetch(column, columns);
       int64_t row = 0;
-      for (; row + 4 <= p_.rows; row += 4) dot_tile<4, kPairs>(factors, row, column, columns);
-      for (; row < p_.rows; ++row) dot_tile<1, kPairs>(factors, row, column, columns);
+      for (; row + 4 <= p_.rows; row += 4) dot_tile<4, kForm>(factors, row, column, columns);
+      for (; row < p_.rows; ++row) dot_tile<1, kForm>(factors, row, column, columns);
     }
   }
 
@@ -313,7 +401,7 @@ class PackedMultiplier {
   const PackedProduct& p_;
   Decode decode_;
   int64_t words_, steps_, groups_;
-  bool pairs_;
+  Form form_;
   // The floats that a step of `x_` takes.
   int64_t step_size_;
   Scratch x_, group_sums_;
