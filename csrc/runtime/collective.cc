@@ -66,12 +66,14 @@ bool may_capture_collectives() {
 
 std::optional<programs::Selection> agree(const shapes::Trace& trace,
                                          const std::vector<bool>& donatable,
-                                         const pjrt::Options& flags, bool is_promised) {
+                                         const pjrt::Options& flags, bool is_promised,
+                                         bool is_replay) {
   Runtime& runtime = Runtime::get();
-  return runtime.agreement.select({trace, donatable, flags, is_promised,
-                                   runtime.backend().platform->capabilities().has_interconnect,
-                                   runtime.selector().padding_mode()},
-                                  runtime.cache());
+  return runtime.agreement.select(
+      {trace, donatable, flags, is_promised,
+       runtime.backend().platform->capabilities().has_interconnect,
+       is_replay ? programs::PaddingMode::Off : runtime.selector().padding_mode()},
+      runtime.cache());
 }
 
 Value run_alone(int index, Group& group, const Collective& collective, Value x) {

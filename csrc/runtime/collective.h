@@ -19,10 +19,11 @@ bool fusing();
 // Whether a compiled graph may capture its collectives: to run them so, or else to offer that.
 bool may_capture_collectives();
 // The program on which the ranks agree, for a trace with collectives. Nothing if they had not
-// promised to, and do not.
+// promised to, and do not. A replay is not padded, since its sizes never change.
 std::optional<programs::Selection> agree(const shapes::Trace& trace,
                                          const std::vector<bool>& donatable,
-                                         const pjrt::Options& flags, bool is_promised);
+                                         const pjrt::Options& flags, bool is_promised,
+                                         bool is_replay = false);
 
 // `x` should be the only reference in hand, so that the cut can donate.
 ir::Value run_alone(int index, collectives::Group& group, const ir::Collective& collective,

@@ -174,6 +174,8 @@ SCHEMES = {
     "mxfp4": mxfp4,
 }
 MODELS = {
+    # On the CPU, torchao takes one scale for 128 by 128 weights for a scale of blocks.
+    "torchao-float8-dynamic": {"hidden_size": 256},
     "FP8_BLOCK": {"hidden_size": 256, "head_dim": 64},
     "fine-grained-fp8-experts": {
         "kind": "qwen3_moe",

@@ -37,7 +37,7 @@ programs::Selection Invocation::select() const {
     return runtime_.selector().select({trace_, request_.donatable, request_.flags,
                                        request_.is_replay, [this] { return padding_of_inputs(); }});
   if (request_.agreed != nullptr) return *request_.agreed;
-  return agree(trace_, request_.donatable, request_.flags, /*is_promised=*/true)
+  return agree(trace_, request_.donatable, request_.flags, /*is_promised=*/true, request_.is_replay)
       .value_or(programs::Selection());
 }
 
