@@ -22,7 +22,7 @@ NOT_FOR_THIS_DEVICE = "|".join([
 ])  # fmt: skip
 # Only their sizes are compared. The CPU leaves the values open, or chooses among right ones; or it
 # approximates, and test_rare_ops_and_sizes.py has the exact values.
-UNSPECIFIED = r"empty|^_?resize|^svd|_dirichlet_grad|_standard_gamma_grad"
+UNSPECIFIED = r"^_make_dep_token|empty|^_?resize|^svd|_dirichlet_grad|_standard_gamma_grad"
 # Their other results are notes for the derivative, which each backend keeps in its own way.
 FIRST_RESULT_ONLY = r"^_?embedding_bag(_forward_only)?($|\.)|^log_sigmoid_forward|^_ctc_loss($|\.)"
 # On the CPU this form leaves its observer as it was.
@@ -103,7 +103,11 @@ def given():
     glu, half = F.glu(x), x[:, :8]
     mean, spread = x.mean(0), (x.var(0, correction=0) + 0.5).rsqrt()
     narrow, narrow_cube = octets.bfloat16(), cube.bfloat16()
+    rows, starts = x.view(8, 2, 16), torch.tensor([0, 3, 8], dtype=torch.int32)
+    packing = starts, starts, 5, 5, 0.0, True
     return {
+        "flash_attention_forward": [(rows, rows, rows, *packing, False)],
+        "flash_attention_backward": [(*[rows] * 5, x[:2, :8], *packing, one.long(), one.long())],
         "amp_update_scale": [(one, count, one - 1, 2.0, 0.5, 2)],
         "_assert_async.msg": [(one, "never seen")],
         "copy_from": [(x, y)],
