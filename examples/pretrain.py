@@ -24,7 +24,6 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 HEAD = 64
 # In bfloat16, by the names that the chips give themselves.
-TERAFLOPS = {"TPU v4": 275, "TPU v5 lite": 197, "TPU v5": 459, "TPU v6 lite": 918}
 
 
 def build(options: argparse.Namespace, mesh: DeviceMesh) -> Any:
@@ -52,8 +51,8 @@ def build(options: argparse.Namespace, mesh: DeviceMesh) -> Any:
 
 def peak_of(device: str) -> float:
     """The operations a second of a known chip, or else those of a large product."""
-    if device == "tpu" and (name := torch.tpu.get_device_name()) in TERAFLOPS:
-        return TERAFLOPS[name] * 1e12
+    if device == "tpu" and (known := torch.tpu.get_device_properties().bf16_flops_per_device):
+        return float(known)
     x, times = torch.ones(2048, 2048, dtype=torch.bfloat16).to(device), []
     for _ in range(4):
         start = time.perf_counter()

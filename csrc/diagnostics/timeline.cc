@@ -14,11 +14,12 @@ namespace tpu::diagnostics {
 // In the layout where XProf looks.
 void Timeline::save_plugin_profile() {
   const std::unique_ptr<pjrt::Profiler> profiler = std::move(profiler_);
-  const auto root = settings::profile_directory();
-  if (!profiler || !root) return;
-  const auto directory = *root / "plugins" / "profile" / str(now() / 1'000'000);
+  if (!profiler) return;
+  const auto directory = std::filesystem::path(profile_.directory) / "plugins" / "profile" /
+                         settings::profile_name().value_or(str(now() / 1'000'000));
   std::filesystem::create_directories(directory);
-  const auto file = directory / str(getpid(), ".xplane.pb");
+  const auto file =
+      directory / str(profile_.worker, profile_.worker.empty() ? "" : ".", getpid(), ".xplane.pb");
   TPU_REQUIRE(std::ofstream(file, std::ios::binary) << profiler->finish() << std::flush,
               "cannot write ", file.string());
 }
@@ -27,14 +28,16 @@ void Timeline::warn_if_it_fails(const std::function<void()>& step) {
   try {
     step();
   } catch (const std::exception& error) {
-    reports_.warn(str("nothing is saved to TORCH_TPU_PROFILE_DIR: ", error.what()));
+    reports_.warn(str("the plugin's own trace is not saved: ", error.what()));
   }
 }
 
-void Timeline::start(const std::function<const pjrt::Plugin&()>& plugin) {
+void Timeline::start(const std::function<const pjrt::Plugin&()>& plugin, PluginProfile profile) {
+  profile_ = std::move(profile);
   warn_if_it_fails([&] {
-    if (!settings::profile_directory()) return;
-    profiler_ = pjrt::Profiler::start(plugin());
+    if (profile_.directory.empty()) profile_.directory = settings::profile_directory().value_or("");
+    if (profile_.directory.empty()) return;
+    profiler_ = pjrt::Profiler::start(plugin(), profile_.options);
     TPU_REQUIRE(profiler_ != nullptr, "the plugin ", plugin().path(), " has no profiler");
   });
   on_ = true;

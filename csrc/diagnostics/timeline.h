@@ -20,13 +20,22 @@ struct Span {
   int64_t bytes = 0;
 };
 
+// What is asked of the plugin's own profiler.
+struct PluginProfile {
+  // If empty, it is TORCH_TPU_PROFILE_DIR. Without that too, the profiler does not run.
+  std::string directory;
+  // Tells the files of a job's processes apart.
+  std::string worker;
+  std::string options = pjrt::Profiler::options();
+};
+
 // What the runtime spends time on, kept while a profiler is listening.
 class Timeline {
  public:
   explicit Timeline(Reports& reports) : reports_(reports) {}
 
-  // These also run the own profiler of the `plugin`, if TORCH_TPU_PROFILE_DIR is set.
-  void start(const std::function<const pjrt::Plugin&()>& plugin);
+  // These also run the own profiler of the `plugin`.
+  void start(const std::function<const pjrt::Plugin&()>& plugin, PluginProfile profile);
   std::vector<Span> stop();
 
   bool is_on() const { return on_.load(std::memory_order_relaxed); }
@@ -65,6 +74,7 @@ class Timeline {
   std::atomic<bool> on_{false};
   // PyTorch runs one profiler at a time, so this needs no lock.
   std::unique_ptr<pjrt::Profiler> profiler_;
+  PluginProfile profile_;
   Mutex mutex_;
   std::vector<Span> spans_;
 };

@@ -145,7 +145,16 @@ std::optional<std::filesystem::path> dump_directory() {
 }
 
 std::optional<std::filesystem::path> profile_directory() {
-  return optional_path("TORCH_TPU_PROFILE_DIR");
+  // The second is its name in Google's backend.
+  return optional_path(text("TORCH_TPU_PROFILE_DIR") ? "TORCH_TPU_PROFILE_DIR"
+                                                     : "TORCH_TPU_PROFILER_OUTPUT_DIR");
+}
+
+std::optional<std::string> profile_name() {
+  auto name = text("TORCH_TPU_XPROF_SESSION_ID");
+  if (name && (name->find('/') != std::string::npos || name->starts_with('.')))
+    reject("TORCH_TPU_XPROF_SESSION_ID", "the name of a folder, with no slash or leading dot");
+  return name;
 }
 
 void validate() {
@@ -159,15 +168,30 @@ void validate() {
   captures_generate();
   log_compiles();
   chip_generator();
+  profile_name();
 }
 
 std::vector<std::string> names() {
-  return {"TORCH_TPU_PLATFORM",        "TORCH_TPU_CPU_DEVICES",  "TORCH_TPU_CPU_KERNELS",
-          "TORCH_TPU_CACHE_DIR",       "TORCH_TPU_CACHE_SIZE",   "TORCH_TPU_FALLBACK",
-          "TORCH_TPU_VERIFY",          "TORCH_TPU_PADDING",      "TORCH_TPU_DEFER_AND_FUSE",
-          "TORCH_TPU_LAUNCH_BLOCKING", "TORCH_TPU_LOG_COMPILES", "TORCH_TPU_DUMP_DIR",
-          "TORCH_TPU_PROFILE_DIR",     "TORCH_TPU_TOPOLOGY",     "TORCH_TPU_CAPTURE_GENERATE",
-          "TORCH_TPU_RANDOM"};
+  return {"TORCH_TPU_PLATFORM",
+          "TORCH_TPU_CPU_DEVICES",
+          "TORCH_TPU_CPU_KERNELS",
+          "TORCH_TPU_CACHE_DIR",
+          "TORCH_TPU_CACHE_SIZE",
+          "TORCH_TPU_FALLBACK",
+          "TORCH_TPU_VERIFY",
+          "TORCH_TPU_PADDING",
+          "TORCH_TPU_DEFER_AND_FUSE",
+          "TORCH_TPU_LAUNCH_BLOCKING",
+          "TORCH_TPU_LOG_COMPILES",
+          "TORCH_TPU_DUMP_DIR",
+          "TORCH_TPU_PROFILE_DIR",
+          "TORCH_TPU_TOPOLOGY",
+          "TORCH_TPU_CAPTURE_GENERATE",
+          "TORCH_TPU_RANDOM",
+          "TORCH_TPU_PROFILER_OUTPUT_DIR",
+          "TORCH_TPU_XPROF_SESSION_ID",
+          "TORCH_TPU_BASE_PORT",
+          "TORCH_TPU_SLICEBUILDER_ADDRESSES"};
 }
 
 }  // namespace tpu::settings

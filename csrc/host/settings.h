@@ -31,6 +31,8 @@ bool log_compiles();
 bool chip_generator();
 std::optional<std::filesystem::path> dump_directory();
 std::optional<std::filesystem::path> profile_directory();
+// Of the folder in which the processes of a job gather their traces.
+std::optional<std::string> profile_name();
 
 // Reads every setting, so that a mistake shows at once rather than when it first matters.
 void validate();

@@ -153,6 +153,21 @@ int64_t Client::device_id(PJRT_Device* device) const {
   return PJRT_CALL(plugin_, DeviceDescription_Id, .device_description = description).id;
 }
 
+std::map<std::string, std::vector<int64_t>> Client::attributes(PJRT_Device* device) const {
+  auto* description =
+      PJRT_CALL(plugin_, Device_GetDescription, .device = device).device_description;
+  const auto found =
+      PJRT_CALL(plugin_, DeviceDescription_Attributes, .device_description = description);
+  std::map<std::string, std::vector<int64_t>> numbers;
+  for (const PJRT_NamedValue& each : std::span(found.attributes, found.num_attributes)) {
+    const std::string name(each.name, each.name_size);
+    if (each.type == PJRT_NamedValue_kInt64) numbers[name] = {each.int64_value};
+    if (each.type == PJRT_NamedValue_kInt64List)
+      numbers[name].assign(each.int64_array_value, each.int64_array_value + each.value_size);
+  }
+  return numbers;
+}
+
 std::optional<Client::Memory> Client::memory(PJRT_Device* device) const {
   try {
     const auto stats = PJRT_CALL(plugin_, Device_MemoryStats, .device = device);

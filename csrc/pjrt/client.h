@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <map>
 #include <optional>
 #include <span>
 
@@ -59,6 +60,8 @@ class Client {
   std::string device_kind(PJRT_Device* device) const;
   // Unique among the devices of all processes.
   int64_t device_id(PJRT_Device* device) const;
+  // The whole numbers that the plugin tells of it, such as a chip's `coords`.
+  std::map<std::string, std::vector<int64_t>> attributes(PJRT_Device* device) const;
   struct Memory {
     int64_t limit, in_use;
   };

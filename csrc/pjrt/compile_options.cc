@@ -1,28 +1,18 @@
 #include "pjrt/compile_options.h"
 
+#include "pjrt/protobuf.h"
+#include "support/error.h"
+
 namespace tpu::pjrt {
 namespace {
 
-// Two wire types are all that this message needs, which spares us building protobuf.
-std::string varint(uint64_t value) {
-  std::string out;
-  for (; value >= 0x80; value >>= 7) out += static_cast<char>(value | 0x80);
-  return out + static_cast<char>(value);
-}
-
-std::string number_field(uint64_t field, int64_t value) {
-  return varint(field << 3) + varint(value);
-}
-
-std::string bytes_field(uint64_t field, const std::string& value) {
-  return varint(field << 3 | 2) + varint(value.size()) + value;
-}
-
-std::string option_override(const Option::second_type& value) {
-  constexpr int kString = 1, kBool = 2, kInt = 3;
-  if (const auto* flag = std::get_if<bool>(&value)) return number_field(kBool, *flag ? 1 : 0);
-  if (const auto* number = std::get_if<int64_t>(&value)) return number_field(kInt, *number);
-  return bytes_field(kString, std::get<std::string>(value));
+// XLA numbers the levels O0 to O3 as 9, 19, 29 and 39.
+int64_t effort(const Option& option) {
+  const auto* level = std::get_if<std::string>(&option.second);
+  for (int64_t i = 0; level != nullptr && i <= 3; ++i) {
+    if (*level == str('O', i)) return 10 * i + 9;
+  }
+  fail("the option ", option.first, R"( must be "O0", "O1", "O2" or "O3")");
 }
 
 std::string device_assignment(const std::vector<int64_t>& replicas) {
@@ -38,20 +28,25 @@ std::string device_assignment(const std::vector<int64_t>& replicas) {
 std::string compile_options(const Options& flags, const std::vector<int64_t>& replicas) {
   constexpr int kBuildOptions = 3, kPortable = 4, kOverrides = 7;
   constexpr int kDeviceOrdinal = 1, kReplicas = 4, kPartitions = 5, kAssignment = 9;
-  constexpr int kMapKey = 1, kMapValue = 2;
+  constexpr int kOptimizationLevel = 24, kMemoryFittingLevel = 25;
 
   std::string build = number_field(kDeviceOrdinal, -1) +
                       number_field(kReplicas, std::max<int64_t>(std::ssize(replicas), 1)) +
                       number_field(kPartitions, 1);
   if (!replicas.empty()) build += bytes_field(kAssignment, device_assignment(replicas));
-  std::string out =
-      bytes_field(kBuildOptions, build) + number_field(kPortable, replicas.empty() ? 1 : 0);
   // Flags go in as overrides, because debug_options would replace all of XLA's defaults.
-  for (const auto& [name, value] : flags) {
-    out += bytes_field(kOverrides,
-                       bytes_field(kMapKey, name) + bytes_field(kMapValue, option_override(value)));
+  std::string overrides;
+  for (const Option& flag : flags) {
+    if (flag.first == "xla_optimization_level") {
+      build += number_field(kOptimizationLevel, effort(flag));
+    } else if (flag.first == "xla_memory_fitting_level") {
+      build += number_field(kMemoryFittingLevel, effort(flag));
+    } else {
+      overrides += option_field(kOverrides, flag);
+    }
   }
-  return out;
+  return bytes_field(kBuildOptions, build) + number_field(kPortable, replicas.empty() ? 1 : 0) +
+         overrides;
 }
 
 }  // namespace tpu::pjrt

@@ -1,5 +1,6 @@
 #include "pjrt/profiler.h"
 
+#include "pjrt/protobuf.h"
 #include "support/error.h"
 
 // No wheel ships the headers of the profiler extension, so its layout is declared here.
@@ -63,22 +64,29 @@ struct Profiler::Api {
   }
 };
 
-std::unique_ptr<Profiler> Profiler::start(const Plugin& plugin) {
+std::string Profiler::options(int host_level, int device_level, int python_level,
+                              const Options& advanced) {
+  constexpr int kHost = 2, kDevice = 3, kPython = 4, kVersion = 5, kPrograms = 7, kAdvanced = 12;
+  std::string out = number_field(kHost, host_level) + number_field(kDevice, device_level) +
+                    number_field(kPython, python_level) + number_field(kVersion, 1) +
+                    number_field(kPrograms, 1);
+  for (const Option& option : advanced) out += option_field(kAdvanced, option);
+  return out;
+}
+
+std::unique_ptr<Profiler> Profiler::start(const Plugin& plugin, const std::string& options) {
   const auto* extension = reinterpret_cast<const Extension*>(
       plugin.find_extension(PJRT_Extension_Type_Profiler, sizeof(Extension)));
   if (extension == nullptr || extension->api == nullptr) return nullptr;
-  auto profiler = std::make_unique<Profiler>(*extension->api);
+  auto profiler = std::make_unique<Profiler>(*extension->api, options);
   profiler->api_.call(profiler->api_.start, {.session = profiler->session_});
   return profiler;
 }
 
-Profiler::Profiler(const Api& api) : api_(api) {
-  // ProfileOptions: host tracer level (field 2) 2, device tracer level (3) 1, version (5) 1, and
-  // the programs themselves (7).
-  constexpr std::string_view kOptions = "\x10\x02\x18\x01\x28\x01\x38\x01";
-  session_ =
-      api.call(api.create, {.options = kOptions.data(), .options_size = kOptions.size()}).session;
-}
+Profiler::Profiler(const Api& api, const std::string& options)
+    : api_(api),
+      session_(api.call(api.create, {.options = options.data(), .options_size = options.size()})
+                   .session) {}
 
 Profiler::~Profiler() {
   SessionArgs args{.session = session_};

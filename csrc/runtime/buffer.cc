@@ -5,13 +5,17 @@
 
 namespace tpu::runtime {
 
-Allocation::Allocation(pjrt::Buffer buffer, Device& device, ir::DType dtype, ir::Dims shape)
+Allocation::Allocation(pjrt::Buffer buffer, Device& device, ir::DType dtype, ir::Dims shape,
+                       const char* origin)
     : buffer_(std::move(buffer)),
       device_(device),
       shape_(std::move(shape)),
-      bytes_(ir::product(shape_) * width(dtype)),
+      counted_{ir::product(shape_) * width(dtype),
+               info(dtype).name,
+               {shape_.begin(), shape_.end()},
+               origin},
       dtype_(dtype) {
-  device_.memory.allocate(bytes_);
+  device_.memory.allocate(counted_);
 }
 
 Allocation::Allocation(HostBytes elements, Device& device, ir::DType dtype, ir::Dims shape)
@@ -25,7 +29,7 @@ HostBytes Allocation::elements() const {
   return elements_;
 }
 
-Allocation::~Allocation() { device_.memory.free(bytes_); }
+Allocation::~Allocation() { device_.memory.free(counted_); }
 
 const pjrt::Buffer& Allocation::buffer() const {
   if (is_deferred_) {

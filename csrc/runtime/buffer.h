@@ -1,6 +1,7 @@
 // Values that are on a device.
 #pragma once
 
+#include "diagnostics/memory_use.h"
 #include "runtime/launch.h"
 
 namespace tpu::runtime {
@@ -13,7 +14,8 @@ using HostBytes = std::shared_ptr<const std::byte[]>;  // NOLINT(modernize-avoid
 // A PJRT buffer, counted in its device's memory.
 class Allocation {
  public:
-  Allocation(pjrt::Buffer buffer, Device& device, ir::DType dtype, ir::Dims shape);
+  Allocation(pjrt::Buffer buffer, Device& device, ir::DType dtype, ir::Dims shape,
+             const char* origin = ir::current_origin());
   // The buffer is made when it is first asked for; runtime/uploads.h says why.
   Allocation(HostBytes elements, Device& device, ir::DType dtype, ir::Dims shape);
   Allocation(const Allocation&) = delete;
@@ -27,7 +29,9 @@ class Allocation {
   Device& device() const { return device_; }
   // With padding, which follows the elements along each axis.
   const ir::Dims& shape() const { return shape_; }
-  int64_t bytes() const { return bytes_; }
+  int64_t bytes() const { return counted_.bytes; }
+  uint64_t address() const { return counted_.address; }
+  const char* origin() const { return counted_.origin; }
   // Ends a donated allocation. Gives its handle, unless someone else still has the allocation.
   static pjrt::Buffer unwrap(std::shared_ptr<const Allocation>&& donated) {
     const auto last = std::move(donated);
@@ -38,7 +42,7 @@ class Allocation {
   mutable pjrt::Buffer buffer_;
   Device& device_;
   ir::Dims shape_;
-  int64_t bytes_;
+  diagnostics::MemoryUse::Buffer counted_;
   ir::DType dtype_;
   bool is_deferred_ = false;
   mutable std::once_flag sending_;

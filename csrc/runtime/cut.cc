@@ -93,7 +93,12 @@ class Cut {
     std::vector<bool> donatable =
         only == nullptr ? trace.find_donatable(holders) : std::vector<bool>(inputs.size());
 
-    const Request request{device_, trace, inputs, donatable, shapes::pack_scalars(trace)};
+    const Request request{device_,
+                          trace,
+                          inputs,
+                          donatable,
+                          shapes::pack_scalars(trace),
+                          Runtime::get().compiler_flags()};
     const std::unique_ptr<Prepared> prepared = executor_.prepare(request);
     slots.begin_launch(
         [&](const std::vector<const Node*>& held) { donatable = trace.find_donatable(held); });

@@ -138,7 +138,8 @@ void Function::prepare() const {
   Runtime& runtime = Runtime::get();
   host::interruptibly([&] {
     const auto unpadded = [] { return programs::ProgramSelector::Inputs(); };
-    runtime.selector().select({*trace_, donatable_, flags_, is_replay_, unpadded}).program->runs =
+    const pjrt::Options flags = runtime.compiler_flags(flags_);
+    runtime.selector().select({*trace_, donatable_, flags, is_replay_, unpadded}).program->runs =
         INT64_MIN;
   });
   runtime.diagnostics.reports.deliver();
@@ -147,7 +148,7 @@ void Function::prepare() const {
 Function::Offer Function::offer() const {
   if (trace_->collectives().empty() || fusing()) return {};
   std::optional<programs::Selection> agreed =
-      agree(*trace_, donatable_, flags_, /*is_promised=*/false);
+      agree(*trace_, donatable_, Runtime::get().compiler_flags(flags_), /*is_promised=*/false);
   return {!agreed, std::move(agreed)};
 }
 
@@ -194,7 +195,9 @@ LaunchPtr Function::launch(const std::vector<Slot*>& arguments, const std::vecto
     donated.push_back(i);
   }
   Device& device = Runtime::get().device(device_);
-  const Request request{device, *trace_, inputs, donatable_, scalars, flags_, is_replay_, agreed};
+  const Request request{device,     *trace_, inputs,
+                        donatable_, scalars, Runtime::get().compiler_flags(flags_),
+                        is_replay_, agreed};
   const std::unique_ptr<Prepared> prepared = Executor::current().prepare(request);
 
   Claim slots(device);

@@ -62,6 +62,18 @@ void Runtime::become_rank(const platform::Placement& placement, int current) {
   numbering.place(placement, current);
 }
 
+pjrt::Options Runtime::compiler_flags(const pjrt::Options& own) const {
+  const std::scoped_lock lock(flags_mutex_);
+  pjrt::Options flags = compiler_flags_;
+  flags.insert(flags.end(), own.begin(), own.end());
+  return flags;
+}
+
+void Runtime::set_compiler_flags(pjrt::Options flags) {
+  const std::scoped_lock lock(flags_mutex_);
+  compiler_flags_ = std::move(flags);
+}
+
 EagerMode Runtime::eager_mode() {
   EagerMode mode = eager_mode_.load(std::memory_order_relaxed);
   if (mode != kUnread) return mode;

@@ -55,6 +55,10 @@ class Runtime {
   EagerMode eager_mode();
   void set_eager_mode(EagerMode mode) { eager_mode_ = mode; }
 
+  // The compiler's flags that the user has set for the whole process, and then a program's `own`.
+  pjrt::Options compiler_flags(const pjrt::Options& own = {}) const;
+  void set_compiler_flags(pjrt::Options flags);
+
  private:
   // What exists once the platform has started.
   struct State {
@@ -80,6 +84,8 @@ class Runtime {
   // Until it is first asked for, it follows the settings.
   static constexpr auto kUnread = static_cast<EagerMode>(0xff);
   std::atomic<EagerMode> eager_mode_{kUnread};
+  mutable SpinLock flags_mutex_;
+  pjrt::Options compiler_flags_;
 };
 
 }  // namespace tpu::runtime

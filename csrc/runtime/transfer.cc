@@ -85,6 +85,15 @@ ir::Value copy_to_device(const ir::Value& value, int device) {
 }
 
 void require_memory(Device& device, int64_t bytes) {
+  if (const int64_t cap = device.memory.cap; cap != diagnostics::MemoryUse::kNoCap) {
+    const int64_t used = device.memory.snapshot().bytes.current;
+    if (bytes > std::max<int64_t>(cap - used, 0)) {
+      throw Error(
+          ErrorKind::OutOfMemory,
+          str("device \"tpu\" is out of memory: it needs ", bytes >> 20, " MB more, holds ",
+              used >> 20, " MB, and set_per_process_memory_fraction allows ", cap >> 20, " MB"));
+    }
+  }
   Runtime::get().backend().platform->require_memory(bytes, [&] {
     if (const LaunchPtr newest = device.queue.newest()) newest->await();
   });

@@ -1,6 +1,7 @@
 """Makes "tpu" a PyTorch device. `import torch` loads this package; the interface is `torch.tpu`."""
 
 __all__: list[str] = []
+__version__ = "0.1.0"
 
 
 # Defined before torch is imported, because importing torch calls it.

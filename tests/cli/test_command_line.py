@@ -1,6 +1,7 @@
 """What `torch-tpu` does with its input and its surroundings. None of it needs libtpu."""
 
 import argparse
+import importlib.metadata
 import json
 import sys
 
@@ -90,3 +91,8 @@ def test_a_check_that_hangs_costs_that_check(monkeypatch, tmp_path):
 def test_every_check_of_the_doctor(monkeypatch, tmp_path):
     status, report = full_report(monkeypatch, tmp_path)
     assert status == 0 and report.count(" ok: ") == 8 and "TFLOP/s" in report, report
+
+
+def test_the_version():
+    child = run_python("import runpy; runpy.run_module('torch_tpu', None, '__main__')", "--version")
+    assert child.stdout == f"open-torch-tpu {importlib.metadata.version('open-torch-tpu')}\n"

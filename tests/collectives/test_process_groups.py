@@ -65,7 +65,8 @@ FUSION = [
 PARALLELISM = [
     f"parallelism.{name}" for name in ("attention_on_dtensors", "context_parallel", "pipeline")
 ]
-EVERYTHING = [*COLLECTIVES, *FUSION, *TRAINING, *PARALLELISM, *LIBRARIES]
+MESHES = [f"meshes.{name}" for name in ("along_a_dimension", "ragged_rows", "kernels_on_a_mesh")]
+EVERYTHING = [*COLLECTIVES, *MESHES, *FUSION, *TRAINING, *PARALLELISM, *LIBRARIES]
 
 test_two_ranks = job_tests(2, EVERYTHING)
 test_four_ranks = job_tests(4, ["training.mesh_of_both"])

@@ -8,6 +8,7 @@ import subprocess
 import sys
 
 import torch
+import tpu_text
 from support import STRICT_PLUGIN, run_python
 from torch.profiler import ProfilerActivity, profile
 
@@ -61,10 +62,43 @@ PROFILED = """
 """
 
 
+def test_a_profiler_config_reaches_the_plugin(tmp_path):
+    script = """
+        import sys, torch
+        config = torch.tpu.profiler.TpuProfilerConfig(
+            host_tracer_level=3, run_dir=sys.argv[1], worker_rank=7, experimental_options={"k": 5}
+        )
+        with torch.profiler.profile(experimental_config=config):
+            torch.ones(3).to("tpu").sum().item()
+    """
+    folder = tmp_path / "a #1,\né:"
+    run_python(script, folder, TORCH_TPU_PLATFORM=STRICT_PLUGIN, TORCH_TPU_XPROF_SESSION_ID="job")
+    [saved] = folder.glob("plugins/profile/job/7.*.xplane.pb")
+    assert saved.read_bytes().startswith(b"\x10\x03\x18\x01")
+    assert b"\x0a\x01k\x12\x02\x18\x05" in saved.read_bytes()
+
+
+def test_a_named_scope_is_in_the_trace_and_in_the_program():
+    name = 'odd "name\\\né'
+
+    @torch.tpu.profiler.named_scope(name)
+    def inner(x):
+        return x.sin()
+
+    x = torch.ones(3).to("tpu")
+    with tpu_text.checking() as texts, profile() as profiler:
+        with torch.tpu.profiler.named_scope("outer"):
+            y = inner(x)
+        y.cos().cpu()
+    assert 'loc("outer/odd \\22name\\5C\\0A\\C3\\A9/aten::sin")' in texts[0]
+    assert 'loc("aten::cos")' in texts[0]
+    assert {"outer", name} <= {event.key for event in profiler.key_averages()}
+
+
 def test_the_plugins_own_profile_is_saved_for_xprof(tmp_path):
     run_python(PROFILED, TORCH_TPU_PLATFORM=STRICT_PLUGIN, TORCH_TPU_PROFILE_DIR=tmp_path)
     [saved] = tmp_path.glob("plugins/profile/*/*.xplane.pb")
-    assert saved.read_text() == "create start stop"
+    assert saved.read_text().endswith(" create start stop")
 
     child = run_python(PROFILED, TORCH_TPU_PLATFORM="cpu", TORCH_TPU_PROFILE_DIR=tmp_path)
     assert "xla_cpu_pjrt.so has no profiler" in child.stderr

@@ -13,6 +13,11 @@ inline PJRT_Extension_Base* profiler_extension() {
     const char* buffer;
     size_t buffer_size;
   };
+  struct Create {
+    size_t size;
+    const char* options;
+    size_t options_size;
+  };
   using Step = void* (*)(void*);
   struct Api {
     size_t size = sizeof(Api);
@@ -22,7 +27,11 @@ inline PJRT_Extension_Base* profiler_extension() {
   };
   static std::string trace;
   static const Api api{
-      .create = [](void*) -> void* { return trace = "create", nullptr; },
+      .create = [](void* args) -> void* {
+        const auto* given = static_cast<Create*>(args);
+        trace = std::string(given->options, given->options_size) + " create";
+        return nullptr;
+      },
       .destroy = [](void*) -> void* { return nullptr; },
       .start = [](void*) -> void* { return trace += " start", nullptr; },
       .stop = [](void*) -> void* { return trace += " stop", nullptr; },

@@ -200,7 +200,7 @@ PJRT_Error* download(PJRT_Buffer_ToHostBuffer_Args* args) {
 
 PJRT_Error* memory_stats(PJRT_Device_MemoryStats_Args* args) {
   const std::scoped_lock lock(state.mutex);
-  args->bytes_in_use = bytes_in_use();
+  args->bytes_in_use = bytes_in_use() + (should_fail("pad") ? 1 << 20 : 0);
   args->bytes_limit = state.limit;
   args->bytes_limit_is_set = true;
   return nullptr;
@@ -210,6 +210,8 @@ PJRT_Error* memory_stats(PJRT_Device_MemoryStats_Args* args) {
 
 PJRT_Error* compile(PJRT_Client_Compile_Args* args) {
   if (should_fail("stall")) std::this_thread::sleep_for(1h);
+  if (should_fail("fit"))
+    return error("ran out of memory in hbm", PJRT_Error_Code_RESOURCE_EXHAUSTED);
   return should_fail("compile") ? error("the compiler failed") : real->PJRT_Client_Compile(args);
 }
 

@@ -1,4 +1,4 @@
-// usage: core_test EMPTY_FOLDER [SUBSYSTEM]. Runs the tests of SUBSYSTEM_test.cc, or all.
+// Runs the tests of SUBSYSTEM_test.cc, or all.
 #include <iostream>
 #include <map>
 #include <vector>
@@ -33,11 +33,15 @@ std::string error_of(const std::function<void()>& body) {
 }  // namespace tpu::testing
 
 int main(int count, char** arguments) {
+  if (count < 2) {
+    std::cerr << "usage: core_test EMPTY_FOLDER [SUBSYSTEM]\n";
+    return 2;
+  }
   int passed = 0, failed = 0;
   for (const auto& [file, tests] : tpu::testing::all()) {
     if (count > 2 && file != tpu::str(arguments[2], "_test")) continue;
     for (const auto& entry : tests) {
-      const auto folder = std::filesystem::path(count > 1 ? arguments[1] : ".") / entry.first;
+      const auto folder = std::filesystem::path(arguments[1]) / entry.first;
       const std::string error = tpu::testing::error_of([&] { entry.second(folder); });
       if (!error.empty()) std::cerr << entry.first << ": " << error << '\n';
       ++(error.empty() ? passed : failed);

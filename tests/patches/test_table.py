@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.metadata
+import importlib.util
 import json
 import pathlib
 import re
@@ -20,7 +21,13 @@ TESTS = pathlib.Path(__file__).parents[1]
 each_row = pytest.mark.parametrize("patch", PATCHES, ids=lambda patch: patch.module)
 
 
-@each_row
+# Only the environments of `make test-newest` have torchvision.
+INSTALLED = [
+    x for x in PATCHES if x.library != "torchvision" or importlib.util.find_spec(x.library)
+]
+
+
+@pytest.mark.parametrize("patch", INSTALLED, ids=lambda patch: patch.module)
 def test_a_row_is_for_the_installed_version_and_names_a_test(patch):
     installed = Version(Version(importlib.metadata.version(patch.library)).base_version)
     oldest, newest = map(Version, patch.versions)
@@ -45,13 +52,12 @@ def test_every_row_applies_once_and_no_sooner_than_needed():
         import torch
         assert not [name for name in sys.modules if "_patches.libraries" in name]
         import torch.tpu.pallas, torch_tpu._internal.pallas
-        from torch_tpu._patches.table import PATCHES
-        for patch in PATCHES:
-            importlib.import_module(patch.module)
+        for module in sys.argv[1:]:
+            importlib.import_module(module)
         print(json.dumps(applied))
     """
-    applied = json.loads(run_python(script).stdout)
-    assert sorted(applied) == sorted(patch.function for patch in PATCHES)
+    applied = json.loads(run_python(script, *(patch.module for patch in INSTALLED)).stdout)
+    assert sorted(applied) == sorted(patch.function for patch in INSTALLED)
 
 
 @each_row

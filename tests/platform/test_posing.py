@@ -1,6 +1,7 @@
 """The rewrites for a TPU and for a GPU, run by the CPU plugin under their names."""
 
 import pathlib
+import shutil
 
 import pytest
 import ranks
@@ -76,3 +77,36 @@ def test_a_planted_lone_start_hangs_and_a_planted_rewrite_is_wrong(tmp_path):
         PYTHONPATH=TESTS,
         TORCH_TPU_CACHE_DIR="off",
     )
+
+
+def test_a_kernel_is_asked_for_the_chip_at_hand_and_its_loss_is_not_kept(tmp_path):
+    exporter = tmp_path / "exporter"
+    exporter.write_text(f'#!/bin/sh\necho "$3 $4" > {tmp_path}/asked\nexit 1\n')
+    exporter.chmod(0o700)
+    script = """
+        import sys
+        sys.executable = sys.argv[1]
+        import torch
+
+        x = torch.ones(1, 1, 2048, 128).to("tpu")
+        assert torch.nn.functional.scaled_dot_product_attention(x, x, x).cpu().allclose(x.cpu())
+        print("flash", torch.tpu.get_device_name())
+    """
+    cache = tmp_path / "cache"
+    child = run_python(script, exporter, **posing("tpu"), TORCH_TPU_CACHE_DIR=cache)
+    assert (tmp_path / "asked").read_text() == child.stdout
+    assert "could not export the flash attention kernel" in child.stderr
+    assert not list(cache.glob("*.tpuprogram"))
+
+
+def test_the_gpus_libraries_are_loaded_from_their_wheels(tmp_path):
+    script = """
+        import pathlib, torch
+
+        assert torch.ones(1, device="tpu").item() == 1
+        assert "libcudnn.so.9" in pathlib.Path("/proc/self/maps").read_text()
+    """
+    for name in ("jax_plugins/xla_cuda13/xla_cuda_plugin.so", "nvidia/cudnn/lib/libcudnn.so.9"):
+        (tmp_path / name).parent.mkdir(parents=True)
+        shutil.copy(POSING_PLUGIN, tmp_path / name)
+    run_python(script, TORCH_TPU_PLATFORM="cuda", POSE_AS="cuda", PYTHONPATH=tmp_path)

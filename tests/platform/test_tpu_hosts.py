@@ -134,6 +134,13 @@ def test_ranks_learn_the_hosts_from_one_another(host):
         variables(folder, 6, 4, 2)
 
 
+def test_googles_settings_choose_the_addresses(host):
+    folder = host("v6e", 4)
+    assert variables(folder, 1, 2, TORCH_TPU_BASE_PORT=9000)["TPU_PROCESS_PORT"] == "9001"
+    given = variables(folder, 3, 2, hosts=2, TORCH_TPU_SLICEBUILDER_ADDRESSES="a:1, a:2,b:3,b:7")
+    assert (given["TPU_PROCESS_ADDRESSES"], given["TPU_PROCESS_PORT"]) == ("a:1,a:2,b:3,b:7", "7")
+
+
 def test_a_job_on_some_of_the_chips(host):
     folder = host("v6e", 8)
     found = variables(folder, 1, 4, TPU_VISIBLE_CHIPS="4,5,6,7")
@@ -160,6 +167,8 @@ def test_two_lone_processes_share_a_host(host):
         (4, {"TORCH_TPU_TOPOLOGY": "2x4"}, "describes 8 devices, but the job has 4 ranks"),
         (4, {"TORCH_TPU_TOPOLOGY": "large"}, 'TORCH_TPU_TOPOLOGY is "large"'),
         (2, {"TPU_VISIBLE_CHIPS": "3,4"}, "names chip 4, but this host has 4"),
+        (2, {"TORCH_TPU_BASE_PORT": "http"}, 'TORCH_TPU_BASE_PORT is "http"'),
+        (2, {"TORCH_TPU_SLICEBUILDER_ADDRESSES": "a:1"}, "a host:port for each of the 2 ranks"),
     ],
 )
 def test_a_job_that_cannot_work_says_why(host, ranks, settings, message):

@@ -50,6 +50,10 @@ def test_entries_made_with_other_options_are_not_used(cache):
     assert run(cache, 5, XLA_FLAGS="--xla_llvm_disable_expensive_passes=true") == ((1, 0), "")
 
 
+def test_entries_made_for_another_topology_are_not_used(cache):
+    assert run(cache, 5, TPU_PROCESS_BOUNDS="2,4,1") == ((1, 0), "")
+
+
 def test_a_directory_that_others_can_write_is_refused(cache):
     cache.chmod(0o777)
     counts, warning = run(cache, 5)

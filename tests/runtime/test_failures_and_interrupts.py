@@ -124,6 +124,24 @@ def test_a_block_that_cannot_be_launched_loses_nothing():
     """)
 
 
+def test_what_a_chip_says_of_its_memory_is_believed():
+    run_strictly("""
+        x = torch.ones(3).to("tpu")
+        results = [x + i for i in range(8)]
+        fail("fit", 1000)
+        with pytest.raises(torch.OutOfMemoryError, match="hbm"):
+            results[0].cpu()
+        # No culprit was looked for, which would take a compile for each guess.
+        assert plugin.strict_failures_left() == 999
+        fail("fit", 0)
+        assert results[7].tolist() == [8] * 3
+
+        free, _ = torch.tpu.mem_get_info()
+        fail("pad")
+        assert free - torch.tpu.mem_get_info()[0] == pytest.approx(1 << 20, abs=1024)
+    """)
+
+
 def test_the_search_for_what_failed_can_be_interrupted():
     run_strictly("""
         x = torch.ones(3).to("tpu")

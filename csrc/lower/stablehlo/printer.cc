@@ -19,6 +19,21 @@ std::string type_of(const Value& value) { return tensor_type(value.dtype(), valu
 
 std::string text_of(const Type& type) { return tensor_type(type.dtype, type.shape); }
 
+// An origin may hold a name of the user's.
+std::string escaped(std::string_view text) {
+  constexpr std::string_view kDigits = "0123456789ABCDEF";
+  std::string out;
+  for (const char letter : text) {
+    const auto byte = static_cast<uint8_t>(letter);
+    if (byte < ' ' || byte > '~' || letter == '"' || letter == '\\') {
+      out += {'\\', kDigits[byte >> 4], kDigits[byte & 15]};
+    } else {
+      out += letter;
+    }
+  }
+  return out;
+}
+
 // An ArgPool gives the greatest elements too, and an After its anchor.
 std::vector<Type> stablehlo_results(const Node& node) {
   if (has_several_results(node.op)) return result_types(node);
@@ -153,7 +168,7 @@ class BlockPrinter {
     const auto [entry, added] = printed_.try_emplace(line, str('%', prefix_, printed_.size()));
     if (added) {
       lines_ += str("  ", entry->second, results > 1 ? str(':', results) : "", " = ", line,
-                    " loc(\"", node.origin, "\")\n");
+                    " loc(\"", escaped(node.origin), "\")\n");
     }
     return entry->second;
   }

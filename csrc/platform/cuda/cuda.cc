@@ -41,10 +41,10 @@ ir::Value narrow_convolution(const ir::Node& node, const ir::Values& operands) {
 
 }  // namespace
 
-int Cuda::count_gpus() {
+int Cuda::count_gpus(const fs::path& nodes) {
   int count = 0;
   std::error_code ignored;
-  for (const fs::path& node : fs::directory_iterator("/dev", ignored)) {
+  for (const fs::path& node : fs::directory_iterator(nodes, ignored)) {
     const std::string name = node.filename();
     count += name.starts_with("nvidia") && to_number(name.substr(6)) ? 1 : 0;
   }
@@ -81,13 +81,13 @@ pjrt::Options Cuda::compiler_flags(const ir::Graph& graph) const {
   return flags;
 }
 
-pjrt::Options Cuda::client_options(const std::optional<Placement>& rank) {
+pjrt::Options Cuda::client_options(const std::optional<Placement>& rank, int gpus) {
   // By default the plugin takes most of the GPU's memory, which PyTorch's CUDA backend may need.
   pjrt::Options options{{"preallocate", false}};
   // The hosts carry the collectives, so ranks may share a GPU.
   if (rank)
     options.emplace_back("visible_devices",
-                         std::vector<int64_t>{rank->local_rank % std::max(count_gpus(), 1)});
+                         std::vector<int64_t>{rank->local_rank % std::max(gpus, 1)});
   return options;
 }
 

@@ -19,11 +19,12 @@ class Cuda final : public Platform {
       : pallas_(pallas), plugin_(std::move(plugin)) {}
 
   // Without starting CUDA.
-  static int count_gpus();
+  static int count_gpus(const std::filesystem::path& nodes = "/dev");
   // Programs call cuDNN and cuBLASLt, whose wheels lie where the loader does not look.
   static const pjrt::Plugin& load(const std::filesystem::path& plugin);
   static pjrt::Topology describe_target(const std::filesystem::path& plugin);
-  static pjrt::Options client_options(const std::optional<Placement>& rank);
+  static pjrt::Options client_options(const std::optional<Placement>& rank,
+                                      int gpus = count_gpus());
   lower::Passes passes() const override;
   pjrt::Options compiler_flags(const ir::Graph& graph) const override;
 

@@ -11,8 +11,6 @@ namespace {
 
 using Bounds = std::vector<int>;
 
-constexpr int kFirstPort = 8476;
-
 std::vector<std::string> split(std::string_view text, std::string_view separators) {
   std::vector<std::string> items;
   for (size_t start = 0;
@@ -35,6 +33,30 @@ std::optional<Bounds> numbers(const Environment& environment, const char* name) 
     all.push_back(*number);
   }
   return all;
+}
+
+int base_port(const Environment& environment) {
+  constexpr int kUsual = 8476, kHighest = 65000;
+  const auto text = environment("TORCH_TPU_BASE_PORT");
+  const int port = text ? to_number(*text).value_or(0) : kUsual;
+  TPU_REQUIRE(port > 0 && port <= kHighest, "TORCH_TPU_BASE_PORT is \"", text.value_or(""),
+              "\"; set it to a port from 1 to ", kHighest);
+  return port;
+}
+
+// A launcher may give the address of each rank, in their order.
+std::vector<std::string> given_addresses(const Environment& environment, int ranks) {
+  constexpr const char* kName = "TORCH_TPU_SLICEBUILDER_ADDRESSES";
+  const std::string text = environment(kName).value_or("");
+  std::vector<std::string> addresses = split(text, ", ");
+  const auto has_port = [](const std::string& address) {
+    return address.find(':') != std::string::npos &&
+           to_number(address.substr(address.rfind(':') + 1));
+  };
+  TPU_REQUIRE(addresses.empty() ||
+                  (std::ssize(addresses) == ranks && std::ranges::all_of(addresses, has_port)),
+              kName, " is \"", text, "\"; set it to a host:port for each of the ", ranks, " ranks");
+  return addresses;
 }
 
 int64_t volume(const Bounds& bounds) {
@@ -109,7 +131,7 @@ std::map<std::string, std::string> libtpu_variables(const std::vector<Chip>& chi
   const Bounds bounds = process_bounds({.local_size = static_cast<int>(visible.size())},
                                        chips[0].generation, environment);
   const std::string all = join(bounds, ","), one = join(Bounds(bounds.size(), 1), ",");
-  const int port = kFirstPort + visible[0];
+  const int port = base_port(environment) + visible[0];
   return {{"TPU_VISIBLE_CHIPS", join(visible, ",")},
           {"TPU_VISIBLE_DEVICES", join(visible, ",")},
           {"TPU_CHIPS_PER_PROCESS_BOUNDS", all},
@@ -142,17 +164,24 @@ std::map<std::string, std::string> libtpu_variables(const Placement& placement,
     hosts = placement.hosts;
     host = placement.host;
   }
-  TPU_REQUIRE(
-      host < std::ssize(hosts), "the job runs on ", placement.host_count,
-      " hosts whose names are not known yet. Call torch.distributed.init_process_group before "
-      "the first tensor on \"tpu\", or list the hosts in TPU_WORKER_HOSTNAMES");
-  // Ports follow chips, so that jobs on other chips of the same host do not clash.
-  const int first_port = kFirstPort + (assigned || hosts.size() > 1 ? 0 : visible[0]);
-  std::vector<std::string> addresses;
-  for (const std::string& name : hosts) {
-    for (int rank = 0; rank < placement.local_size; ++rank)
-      addresses.push_back(str(name, ':', first_port + rank));
+  std::vector<std::string> addresses =
+      given_addresses(environment, placement.local_size * placement.host_count);
+  if (addresses.empty()) {
+    TPU_REQUIRE(
+        host < std::ssize(hosts), "the job runs on ", placement.host_count,
+        " hosts whose names are not known yet. Call torch.distributed.init_process_group before "
+        "the first tensor on \"tpu\", or list the hosts in TPU_WORKER_HOSTNAMES");
+    // Ports follow chips, so that jobs on other chips of the same host do not clash.
+    const int first_port = base_port(environment) + (assigned || hosts.size() > 1 ? 0 : visible[0]);
+    for (const std::string& name : hosts) {
+      for (int rank = 0; rank < placement.local_size; ++rank)
+        addresses.push_back(str(name, ':', first_port + rank));
+    }
   }
+  const int task = host * placement.local_size + placement.local_rank;
+  TPU_REQUIRE(task < std::ssize(addresses), "this is host ", host, ", but the job has ",
+              placement.host_count);
+  const std::string& own = addresses[task];
 
   const Bounds bounds = process_bounds(placement, chips[0].generation, environment);
   const std::string all = join(bounds, ","), one = join(Bounds(bounds.size(), 1), ",");
@@ -168,8 +197,8 @@ std::map<std::string, std::string> libtpu_variables(const Placement& placement,
           {"TPU_CHIPS_PER_HOST_BOUNDS", one},
           {"TPU_PROCESS_BOUNDS", all},
           {"TPU_HOST_BOUNDS", all},
-          {"CLOUD_TPU_TASK_ID", str(host * placement.local_size + placement.local_rank)},
-          {"TPU_PROCESS_PORT", str(first_port + placement.local_rank)},
+          {"CLOUD_TPU_TASK_ID", str(task)},
+          {"TPU_PROCESS_PORT", own.substr(own.rfind(':') + 1)},
           {"TPU_PROCESS_ADDRESSES", join(addresses, ",")},
           {"ALLOW_MULTIPLE_LIBTPU_LOAD", "1"},
           {"SKIP_MEGASCALE_PJRT_CLIENT", "true"},

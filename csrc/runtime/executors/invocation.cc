@@ -179,7 +179,7 @@ std::vector<Value> Invocation::launch(const std::vector<bool>& donatable) {
     if (!made_[i]) continue;
     results[i] =
         make_data(std::make_shared<Allocation>(std::move(made_[i]), device_, output.dtype(),
-                                               program_.outputs[i].shape),
+                                               program_.outputs[i].shape, output->origin),
                   output.dtype(), output.shape(), Data::Source::Program, launched->number());
     if (!selection_.fitted_outputs.empty())
       data_of(results[i].node()).fitted_axes = selection_.fitted_outputs[i];

@@ -8,6 +8,9 @@
 #include <output_base.h>
 #include <torch/csrc/profiler/standalone/privateuse1_profiler.h>
 
+#include <charconv>
+#include <sstream>
+
 #include "runtime/runtime.h"
 
 namespace tpu::device {
@@ -30,12 +33,33 @@ int32_t row_of(const Span& span) {
   return span.device * static_cast<int32_t>(kTrackNames.size()) + static_cast<int32_t>(span.track);
 }
 
+// TpuProfilerConfig writes "torch_tpu" and then each field in hexadecimal, with colons between.
+// Kineto reads its configuration by lines and knows comments, so a path cannot go in as it is.
+diagnostics::PluginProfile parse_profile(const std::string& config) {
+  diagnostics::PluginProfile profile;
+  std::istringstream fields(config);
+  std::string digits;
+  if (!std::getline(fields, digits, ':') || digits != "torch_tpu") return profile;
+  for (std::string* field : {&profile.directory, &profile.worker, &profile.options}) {
+    std::getline(fields, digits, ':');
+    field->assign(digits.size() / 2, '\0');
+    for (size_t i = 0; i < field->size(); ++i) {
+      uint8_t byte = 0;
+      std::from_chars(&digits[2 * i], &digits[2 * i + 2], byte, 16);
+      (*field)[i] = static_cast<char>(byte);
+    }
+  }
+  return profile;
+}
+
 class Session final : public libkineto::IActivityProfilerSession {
  public:
+  explicit Session(diagnostics::PluginProfile profile) : profile_(std::move(profile)) {}
+
   void start() override {
     runtime::Runtime& runtime = runtime::Runtime::get();
-    runtime.diagnostics.timeline.start(
-        [&]() -> auto& { return runtime.backend().client.plugin(); });
+    runtime.diagnostics.timeline.start([&]() -> auto& { return runtime.backend().client.plugin(); },
+                                       profile_);
   }
   void stop() override { spans_ = runtime::Runtime::get().diagnostics.timeline.stop(); }
   std::vector<std::string> errors() override { return {}; }
@@ -74,6 +98,7 @@ class Session final : public libkineto::IActivityProfilerSession {
   }
 
  private:
+  diagnostics::PluginProfile profile_;
   std::vector<Span> spans_;
   std::unique_ptr<libkineto::CpuTraceBuffer> buffer_ =
       std::make_unique<libkineto::CpuTraceBuffer>();
@@ -86,8 +111,9 @@ class Profiler final : public libkineto::IActivityProfiler {
 
   const std::string& name() const override { return name_; }
   const Types& availableActivities() const override { return types_; }
-  SessionPtr configure(const Types& wanted, const libkineto::Config& /*config*/) override {
-    return std::ranges::includes(wanted, types_) ? std::make_unique<Session>() : nullptr;
+  SessionPtr configure(const Types& wanted, const libkineto::Config& config) override {
+    if (!std::ranges::includes(wanted, types_)) return nullptr;
+    return std::make_unique<Session>(parse_profile(config.getCustomConfig()));
   }
   SessionPtr configure(int64_t /*start*/, int64_t /*duration*/, const Types& wanted,
                        const libkineto::Config& config) override {

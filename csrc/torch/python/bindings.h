@@ -33,6 +33,8 @@ void bind_distributed(py::module_& module);
 void bind_errors(py::module_& module);
 void bind_graphs(py::module_& module);
 void bind_kernels(py::module_& module);
+void bind_memory(py::module_& module);
+void bind_options(py::module_& module);
 void bind_planner(py::module_& module);
 
 }  // namespace tpu::python

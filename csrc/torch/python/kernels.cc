@@ -10,6 +10,7 @@
 #include "torch/dispatch/call.h"
 #include "torch/dispatch/recording.h"
 #include "torch/ops/common.h"
+#include "torch/ops/recurrent.h"
 #include "torch/python/bindings.h"
 #include "torch/tensor/allocator.h"
 #include "torch/tensor/operation.h"
@@ -147,6 +148,30 @@ Tensor unpack(const Tensor& codes, const Tensor& scales, const Optional& offsets
   })[0];
 }
 
+// The cell, and whether it has biases, projects and is bidirectional.
+using LayerForm = std::tuple<int, bool, bool, bool>;
+
+ops::RecurrentLayer layer_of(const LayerForm& form) {
+  const auto& [cell, has_biases, projects, bidirectional] = form;
+  return {static_cast<ops::Cell>(cell), has_biases, projects, bidirectional};
+}
+
+Tensors run_layer(const LayerForm& form, const Tensors& operands, bool saves) {
+  return record("a recurrent layer", operands,
+                [&](const ir::Values& in) { return layer_of(form).forward(in, {}, saves); });
+}
+
+// `all` are the operands, the tapes, and the gradients of the output and of the final states.
+Tensors layer_gradients(const LayerForm& form, const Tensors& all) {
+  return record("a recurrent layer", all, [&](const ir::Values& in) {
+    const ops::RecurrentLayer layer = layer_of(form);
+    const int64_t grads = in.size() - 1 - layer.state_count();
+    const int64_t tapes = grads - layer.direction_count();
+    return layer.backward(in.slice(0, tapes), {}, in.slice(tapes, grads),
+                          in.slice(grads, in.size()));
+  });
+}
+
 platform::Verifier& verifier() { return runtime::Runtime::get().platforms.verifier; }
 
 }  // namespace
@@ -165,6 +190,8 @@ void bind_kernels(py::module_& module) {
   module.def("attend_to_pages", unlocked(attend_to_pages));
   module.def("write_pages", unlocked(write_pages));
   module.def("multiply_packed", unlocked(multiply_packed));
+  module.def("run_layer", unlocked(run_layer));
+  module.def("layer_gradients", unlocked(layer_gradients));
   module.def("unpack", unlocked(unpack));
   module.def("set_pallas_mode", [](int mode) {
     runtime::Runtime::get().platforms.pallas().set_mode(

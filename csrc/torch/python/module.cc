@@ -107,6 +107,11 @@ std::string device_kind(c10::DeviceIndex index) {
   return runtime.backend().client.device_kind(runtime.pjrt_device(device::resolve_device(index)));
 }
 
+auto device_attributes(c10::DeviceIndex index) {
+  Runtime& runtime = Runtime::get();
+  return runtime.backend().client.attributes(runtime.pjrt_device(device::resolve_device(index)));
+}
+
 void set_padding_mode(int mode) {
   Runtime::get().selector().set_padding_mode(static_cast<programs::PaddingMode>(mode));
 }
@@ -126,6 +131,8 @@ PYBIND11_MODULE(TPU_MODULE, module) {
   bind_errors(module);
   bind_graphs(module);
   bind_kernels(module);
+  bind_memory(module);
+  bind_options(module);
   bind_planner(module);
   module.def("cache_bytes", unlocked(settings::cache_bytes));
   module.def("register_backend", register_backend);
@@ -140,6 +147,7 @@ PYBIND11_MODULE(TPU_MODULE, module) {
   module.def("device_count", device::device_count);
   module.def("current_device", device::current_device);
   module.def("device_kind", unlocked(device_kind));
+  module.def("device_attributes", unlocked(device_attributes));
   module.def("default_generator", [](c10::DeviceIndex index) {
     return py::reinterpret_steal<py::object>(THPGenerator_Wrap(device::default_generator(index)));
   });

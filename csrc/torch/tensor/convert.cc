@@ -54,7 +54,19 @@ ir::Value to_checked_value(const c10::Scalar& number, ir::DType dtype) {
   return to_value(number, dtype);
 }
 
+namespace {
+
+std::atomic<std::optional<ir::Precision>> chosen_precision;
+void (*raise_bad_index)(const std::string&) = nullptr;
+
+}  // namespace
+
+std::optional<ir::Precision> override_precision(std::optional<ir::Precision> precision) {
+  return chosen_precision.exchange(precision);
+}
+
 ir::Precision matmul_precision() {
+  if (const auto chosen = chosen_precision.load()) return *chosen;
   // Both of PyTorch's interfaces for this setting keep the per-backend values up to date.
   const at::Context& context = at::globalContext();
   const auto of = [&](at::Float32Backend backend) {
@@ -66,17 +78,12 @@ ir::Precision matmul_precision() {
 }
 
 ir::Precision convolution_precision() {
+  if (const auto chosen = chosen_precision.load()) return *chosen;
   if (matmul_precision() == ir::Precision::Default) return ir::Precision::Default;
   const auto chosen =
       at::globalContext().float32Precision(at::Float32Backend::CUDA, at::Float32Op::CONV);
   return chosen == at::Float32Precision::TF32 ? ir::Precision::High : ir::Precision::Highest;
 }
-
-namespace {
-
-void (*raise_bad_index)(const std::string&) = nullptr;
-
-}  // namespace
 
 void raise_bad_indices_with(void (*raise)(const std::string&)) { raise_bad_index = raise; }
 

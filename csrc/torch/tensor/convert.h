@@ -25,6 +25,8 @@ ir::Value to_checked_value(const c10::Scalar& number, ir::DType dtype);
 ir::Precision matmul_precision();
 // From cuDNN's switch for TF32, which is on by default.
 ir::Precision convolution_precision();
+// Sets both for the whole process, whatever PyTorch's switches say. Gives what it replaces.
+std::optional<ir::Precision> override_precision(std::optional<ir::Precision> precision);
 
 // `raise` throws the exception for a bad index, which C++ has no type for.
 void raise_bad_indices_with(void (*raise)(const std::string& message));

@@ -3,6 +3,7 @@
 #include "runtime/cut.h"
 #include "runtime/runtime.h"
 #include "torch/tensor/allocator.h"
+#include "torch/tensor/scope.h"
 #include "torch/tensor/training.h"
 #include "torch/tensor/view.h"
 
@@ -50,7 +51,7 @@ DoubtPtr doubt_after_update(const at::Tensor& tensor, const DoubtPtr& old, const
 }  // namespace
 
 Operation::Operation(const char* name, c10::DeviceIndex device, const at::Tensor* updated)
-    : origin_(name),
+    : origin_(in_scope(name)),
       device_(device),
       outer_(innermost),
       is_part_(!runtime::Executor::current().runs_what_is_recorded) {

@@ -6,15 +6,29 @@ from typing import Any, Self
 
 import torch
 
+from torch_tpu._api import refusals
 from torch_tpu._api.index import Device, device_index
 
 
 class Stream(torch.Stream):
-    def __new__(cls, device: Device = None, priority: int = 0, **identity: Any) -> Self:
+    # Google's streams may be pinned to a kind of core. All of ours are dense.
+    pinned, is_dense, is_sparse = "dense", True, False
+
+    def __new__(
+        cls, device: Device = None, priority: int = 0, *, pinned: str | None = None, **identity: Any
+    ) -> Self:
+        if pinned == "sparse":
+            refusals.refuse('Stream(pinned="sparse")', refusals.SPARSE_CORE)
+        if pinned not in (None, "dense"):
+            raise ValueError(f'expected pinned to be "dense" or "sparse", but got {pinned!r}')
         if identity:
             return super().__new__(cls, **identity)
         place = torch.device("tpu", device_index(device))
         return super().__new__(cls, place, priority=priority)
+
+    @staticmethod
+    def priority_range() -> tuple[int, int]:
+        return 0, 0
 
 
 class _EventType(type):
@@ -58,6 +72,21 @@ def stream(stream: torch.Stream | None) -> Iterator[None]:
     """Makes a stream current inside a `with` block. None changes nothing."""
     with contextlib.nullcontext() if stream is None else stream:
         yield
+
+
+class StreamContext:
+    """What `stream` does, as a class. It may be entered again."""
+
+    def __init__(self, stream: torch.Stream | None) -> None:
+        self.stream = stream
+        self._entered: list[contextlib.AbstractContextManager[None]] = []
+
+    def __enter__(self) -> None:
+        self._entered.append(stream(self.stream))
+        self._entered[-1].__enter__()
+
+    def __exit__(self, *_: object) -> None:
+        self._entered.pop().__exit__(None, None, None)
 
 
 def synchronize(device: Device = None) -> None:

@@ -1,1 +1,1 @@
-"""The paths from which kernels published for Google's backend import."""
+"""The private paths of Google's backend that published programs import."""

@@ -1,11 +1,13 @@
 """From a JAX function to StableHLO text that our programs can call. This does not import torch."""
 
 import contextlib
+import functools
 import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
+from jax._src.pallas import mpmd, pallas_call
 from jax.experimental.pallas import tpu as pltpu
 from jax.extend.mlir import ir
 from jax.interpreters import mlir
@@ -37,6 +39,23 @@ def _short_locations() -> Iterator[None]:
         jax.config.update(setting, before)
 
 
+def _interpret(rule: Callable[..., Any], *operands: Any, **parameters: Any) -> Any:
+    return rule(*operands, **parameters | {"interpret": True})
+
+
+# For a kernel that was made before its export began, and for `pl.kernel`, which refuses platforms
+# that it does not list.
+_INTERPRETING = mlir.LoweringParameters(
+    override_lowering_rules=(  # type: ignore[arg-type]
+        (
+            pallas_call.pallas_call_p,
+            functools.partial(_interpret, pallas_call._pallas_call_lowering),
+        ),
+        (mpmd.mpmd_map_p, functools.partial(_interpret, mpmd._mpmd_map_fallback_lowering)),
+    )
+)
+
+
 def export(
     function: Callable[..., Sequence[jax.Array]],
     arguments: Sequence[jax.ShapeDtypeStruct],
@@ -50,7 +69,9 @@ def export(
         # The CPU's own lowerings call into jaxlib, which our plugins are not.
         traced = jax.jit(function, keep_unused=True).trace(*arguments)
         platform = "torch_tpu" if interpreted else "tpu"
-        text = traced.lower(lowering_platforms=(platform,)).as_text(debug_info=False)
+        rules = _INTERPRETING if interpreted else None
+        lowered = traced.lower(lowering_platforms=(platform,), _private_parameters=rules)
+        text = lowered.as_text(debug_info=False)
     with mlir.make_ir_context():
         module = ir.Module.parse(text)
         return "".join(f"{each.get_asm(use_local_scope=True)!s}\n" for each in module.body)

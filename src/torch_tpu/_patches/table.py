@@ -28,7 +28,7 @@ class Patch(NamedTuple):
         return self.module.partition(".")[0]
 
 
-_TORCH = ("2.11.0", "2.14.1")
+_TORCH = ("2.11.0", "2.16.0")
 _ACCELERATE = ("1.16.0", "1.16.0")
 _TRANSFORMERS = ("5.27.1", "5.27.1")
 
@@ -41,6 +41,15 @@ PATCHES = (
         function="torch.compiler:take_over_from_inductor",
         test="compile/test_compiled_functions.py::test_the_default_backend_comes_here",
         calls={"_TorchCompileInductorWrapper.__call__": 3},
+    ),
+    Patch(
+        module="torch._dynamo.symbolic_convert",
+        versions=_TORCH,
+        reason="With fullgraph=True, Dynamo refuses recurrent layers and a call of backward().",
+        function="torch.compiler:trace_whole_steps",
+        test="compile/test_whole_graphs.py::test_a_backward_pass_inside_the_function",
+        needs=("config.allow_rnn", "config.trace_autograd_ops"),
+        calls={"InstructionTranslator.run": 1},
     ),
     Patch(
         module="torch._meta_registrations",
@@ -507,5 +516,21 @@ PATCHES = (
         function="libraries.transformers_trainer:adapt",
         test="patches/test_libraries.py::test_trainer_resumes_exactly_with_dropout",
         calls={"Trainer._save_rng_state": 2, "Trainer._load_rng_state": 2},
+    ),
+    Patch(
+        module="torchvision",
+        versions=("0.29.2", "0.29.2"),
+        reason="nms and roi_align have no kernels for the device, and would run on the host.",
+        function="libraries.torchvision:add_kernels",
+        test="clients/test_vision.py::test_a_detector_finds_the_same_boxes",
+        needs=("ops.nms", "ops.roi_align"),
+    ),
+    Patch(
+        module="helion",
+        versions=("1.5.2", "1.5.2"),
+        reason="Unless HELION_BACKEND says otherwise, a kernel is compiled to Triton.",
+        function="libraries.helion:prefer_pallas",
+        test="clients/test_helion.py::test_a_kernel_runs_with_default_settings",
+        needs=("Settings.backend",),
     ),
 )

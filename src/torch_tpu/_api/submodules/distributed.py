@@ -2,14 +2,18 @@
 
 import contextlib
 import functools
+import sys
+import types
 from collections.abc import Callable, Iterator
 from typing import Any, ParamSpec, TypeVar, overload
 
 import torch
 
 from torch_tpu import _C
+from torch_tpu._api import refusals
+from torch_tpu._api.topology import topology_aware_mesh
 
-__all__ = ["set_tpu_launch_env", "spmd_safe"]
+__all__ = ["set_tpu_launch_env", "spmd_safe", "topology_aware_mesh"]
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
@@ -50,3 +54,16 @@ def spmd_safe(function: Any = None, /) -> Any:
 
 def set_tpu_launch_env(*args: object, **kwargs: object) -> None:
     """Scripts for Google's backend call this. Here each rank prepares its own environment."""
+
+
+def _refused_setting(name: str) -> property:
+    refused = refusals.refused(f"distributed.{name}", refusals.TRANSFERS)
+    return property(refused, refused)
+
+
+class _Module(types.ModuleType):
+    window_num_stripes = _refused_setting("window_num_stripes")
+    window_stripe_chunk_mb = _refused_setting("window_stripe_chunk_mb")
+
+
+sys.modules[__name__].__class__ = _Module

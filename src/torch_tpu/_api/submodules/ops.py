@@ -4,10 +4,56 @@ import math
 
 import torch
 
+from torch_tpu._api import pooling, refusals
 from torch_tpu._api.attention import attend
+from torch_tpu._api.barrier import optimization_barrier
+from torch_tpu._api.exchanges import (
+    all_gather_dim,
+    ragged_all_to_all,
+    recv,
+    reduce_scatter_dim,
+    send,
+)
+from torch_tpu._api.jagged import align_jagged_to_multiple, strip_jagged_padding
 from torch_tpu._api.paged_attention import paged_attention
 
-__all__ = ["paged_attention", "ragged_dot", "ragged_dot_weight_grad", "splash_sdpa"]
+__all__ = [
+    "align_jagged_to_multiple",
+    "all_gather_dim",
+    "max_pool1d",
+    "max_pool1d_backward",
+    "max_pool2d",
+    "max_pool2d_backward",
+    "max_pool3d",
+    "max_pool3d_backward",
+    "optimization_barrier",
+    "paged_attention",
+    "ragged_all_to_all",
+    "ragged_dot",
+    "ragged_dot_weight_grad",
+    "recv",
+    "reduce_scatter_dim",
+    "send",
+    "splash_sdpa",
+    "strip_jagged_padding",
+]
+
+max_pool1d, max_pool2d, max_pool3d = map(pooling.forward, (1, 2, 3))
+max_pool1d_backward, max_pool2d_backward, max_pool3d_backward = map(pooling.backward, (1, 2, 3))
+
+for _name in (
+    "sparse_dense_matmul",
+    "sparse_dense_matmul_activation_unstack",
+    "sparse_dense_matmul_grad_with_adagrad",
+    "sparse_dense_matmul_grad_with_adam",
+    "sparse_dense_matmul_grad_with_sgd",
+    "sparse_dense_matmul_gradient_stack",
+    "sparse_gather",
+    "sparse_gather_backward",
+    "sparse_iota",
+    "sparse_map_row",
+):
+    globals()[_name] = refusals.refused(f"ops.{_name}", refusals.SPARSE_CORE)
 
 # Google's backend tunes its kernel with these.
 _TUNING = frozenset(

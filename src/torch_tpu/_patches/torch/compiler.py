@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
+from torch_tpu import _C
 from torch_tpu._compile import backend, control_flow
 
 
@@ -27,6 +28,23 @@ def take_over_from_inductor(module: Any) -> None:
         return compile_with_inductor(self, graph, inputs, **keywords)
 
     inductor.__call__ = choose
+
+
+def trace_whole_steps(module: Any) -> None:
+    """Only where Dynamo would otherwise raise, and only in a program that uses the device."""
+    run = module.InstructionTranslator.run
+
+    @functools.wraps(run)
+    def run_with_more(self: Any) -> Any:
+        if not (self.one_graph and _C.started()):
+            return run(self)
+        from torch_tpu._compile import recurrent
+
+        recurrent.register_kernels()
+        with module.config.patch(allow_rnn=True, trace_autograd_ops=True):
+            return run(self)
+
+    module.InstructionTranslator.run = run_with_more
 
 
 def trace_grouped_mm_in_any_dtype(module: Any) -> None:

@@ -1,0 +1,5 @@
+"""`torch.tpu.streams`, as `torch.cuda` has it."""
+
+from torch_tpu._api.streams import Event, Stream
+
+__all__ = ["Event", "Stream"]
