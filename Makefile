@@ -21,8 +21,10 @@ ABOUT_RECORDING := $(addprefix tests/,platform/test_posing.py ops/test_conforman
   $(patsubst %,ops/test_%.py,attention paged_attention random recurrent rare_ops_and_sizes) \
   models/test_mixtures_of_experts.py models/test_padding_free.py platform/test_tpu_text.py \
   runtime/test_deferred_errors.py compile patches shapes tensor quantized pallas graphs blocks)
+# torchvision does not import beside the torch of .venv, so `make test-newest` runs these.
+VISION := tests/clients/test_vision.py
 
-.PHONY: setup demo serve test test-slow test-titan verify-gpu conformance compat fuzz replay sanitize lint format bench \
+.PHONY: setup demo serve test test-slow test-newest test-pytorch test-titan verify-gpu conformance compat fuzz replay sanitize lint format bench \
   bench-serving bench-quantized wheel test-packages clean
 
 setup: build/installed .venv/libtpu
@@ -72,24 +74,33 @@ serve: build/installed build/serve/ready
 
 test: setup build/serve/ready lint
 	XLA_FLAGS='$(QUICK_CODE)' $(PYTEST) -m 'not slow' $(ABOUT_RECORDING)
-	$(PYTEST) -m 'not slow and not titan' $(addprefix --ignore=,$(ABOUT_RECORDING))
+	$(PYTEST) -m 'not slow and not titan' $(addprefix --ignore=,$(ABOUT_RECORDING) $(VISION))
 
-test-slow: setup build/serve/ready
-	$(PYTEST) -m 'not titan' $(ABOUT_RECORDING)
-	$(PYTEST) -m slow $(addprefix --ignore=,$(ABOUT_RECORDING))
-
-# torchtitan needs a newer torch than .venv has, and so a build of its own.
-build/titan/ready: requirements-titan.txt | .venv/ready
+build/ray/ready: requirements-ray.txt | .venv/ready
 	$(call layered_environment,.venv)
-	echo $(CURDIR)/.venv/lib/*/site-packages > $$(echo $(@D)/lib/*/site-packages)/layers.pth
-	$(@D)/bin/python -m pip install --quiet --no-compile torch==2.14.1 || { rm $@; false; }
 
-build/titan/installed: build/titan/ready pyproject.toml CMakeLists.txt $(CXX_FILES)
-	TORCH_DEVICE_BACKEND_AUTOLOAD=0 CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) $(@D)/bin/python -m pip install \
-	  --quiet --no-build-isolation --no-deps -e . --config-settings build-dir=$(@D)/cmake
+test-slow: setup build/serve/ready build/ray/ready
+	$(PYTEST) -m 'not titan' $(ABOUT_RECORDING)
+	$(PYTEST) -m slow $(addprefix --ignore=,$(ABOUT_RECORDING) $(VISION))
+
+# One wheel for the releases of torch that .venv does not have, each in an environment of its own.
+NEWEST_TORCHES := 2.15.0 2.16.0
+build/newest/installed: pyproject.toml CMakeLists.txt $(CXX_FILES) $(shell find src -name '*.py') | .venv/ready
+	$(BIN)/python tools/check_package.py wheel --torch $(NEWEST_TORCHES) --keep $(@D)
 	touch $@
 
-test-titan: setup build/titan/installed
+# .venv comes last, and without its own installation of this package.
+build/newest/tests-%/ready: requirements-newest.txt | build/newest/installed
+	$(call layered_environment,build/newest/torch-$*)
+	echo $(CURDIR)/.venv/lib/*/site-packages >> $$(echo $(@D)/lib/*/site-packages)/layers.pth
+
+ON_EVERY_TORCH := $(addprefix tests/,api compile graphs/test_graphs.py tensor patches/test_torch.py \
+  patches/test_table.py diagnostics cli/test_run.py) $(VISION)
+test-newest: setup build/newest/installed $(NEWEST_TORCHES:%=build/newest/tests-%/ready)
+	for torch in $(NEWEST_TORCHES); do XLA_FLAGS='$(QUICK_CODE)' \
+	  $(subst $(BIN),build/newest/tests-$$torch/bin,$(PYTEST)) -m 'not slow' $(ON_EVERY_TORCH) || exit; done
+
+test-titan: setup build/newest/installed build/newest/tests-2.15.0/ready
 	$(BIN)/python -m pytest -q -m titan tests/collectives
 
 # Results are kept until the next build, so an interrupted run goes on.
@@ -97,6 +108,9 @@ conformance: setup
 	find build/conformance -name '*.jsonl' ! -newer build/installed -delete 2>/dev/null || true
 	PYTHONPATH=tests $(BIN)/python -m conformance --jobs $(JOBS) \
 	  $(if $(ONLY),--again all -- "$$ONLY",--page docs/coverage.md)
+
+test-pytorch: setup
+	PYTHONPATH=tests $(BIN)/python -m upstream --jobs $(JOBS)
 
 build/gpu/ready: requirements-gpu.txt | .venv/ready
 	$(call layered_environment,.venv)
@@ -167,7 +181,7 @@ wheel: setup
 	TORCH_DEVICE_BACKEND_AUTOLOAD=0 $(BIN)/pip wheel --quiet --no-build-isolation --no-deps \
 	  --wheel-dir dist --config-settings build-dir=build .
 
-test-packages: setup
+test-packages: setup test-newest
 	$(BIN)/python tools/check_package.py wheel --torch 2.13.0 2.14.1
 	$(BIN)/python tools/check_package.py wheel --torch 2.11.0 \
 	  --beside numpy==1.26.4 transformers accelerate

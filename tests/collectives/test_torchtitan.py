@@ -11,12 +11,12 @@ import pytest
 import tokenizers
 from ranks import free_port, loopback_environment
 
-PYTHON = pathlib.Path(__file__).parents[2] / "build/titan/bin/python"
+PYTHON = pathlib.Path(__file__).parents[2] / "build/newest/tests-2.15.0/bin/python"
 LENGTH, BATCH, STEPS = 256, 4, 6
 MODELS = {
-    "llama": ("llama3", "llama3_debugmodel"),
-    "varlen": ("llama3", "llama3_debugmodel_varlen_attn"),
-    "experts": ("deepseek_v3", "deepseek_v3_debugmodel"),
+    "llama": {"model": "llama", "attention": "flex"},
+    "varlen": {"model": "llama", "attention": "varlen"},
+    "experts": {"model": "experts", "attention": "flex"},
 }
 pytestmark = [pytest.mark.titan, pytest.mark.usefixtures("quick_children")]
 
@@ -33,24 +33,23 @@ def folder(tmp_path_factory):
     (root / "tokenizer_config.json").write_text(
         json.dumps({"bos_token": "<s>", "eos_token": "</s>"})
     )
-    (root / "corpus").mkdir()
+    (corpus := root / "tests/assets/c4_test").mkdir(parents=True)
     lines = (
         {"text": " ".join(draw.choices(list(words)[2:], k=LENGTH // 2 - 1))}
         for _ in range(2 * BATCH)
     )
-    (root / "corpus/data.json").write_text("\n".join(map(json.dumps, lines)))
+    (corpus / "data.json").write_text("\n".join(map(json.dumps, lines)))
     return root
 
 
-def titan(folder, model, ranks, *options):
-    module, config = MODELS[model]
+def titan(folder, model, ranks, **asked):
     command = f"-m torch.distributed.run --nproc-per-node={ranks} --master-addr=127.0.0.1"
     command += f" --master-port={free_port()} --local-ranks-filter={ranks - 1} --tee=3"
-    command += f" -m torchtitan.train --module {module} --config {config} --debug.seed 0"
-    command += f" --hf-assets-path . --dataloader.dataset-path corpus --training.seq-len {LENGTH}"
-    command += f" --training.steps {STEPS} --training.mixed-precision-param float32"
-    command += " --checkpoint.enable --training.disable-cuda-graphs"
+    command += " -m torchtitan.train --module collectives.titan_recipes --config recipe"
+    command += f" --output-dir {'outputs' if 'start' in asked else model}"
+    usual = {"length": LENGTH, "steps": STEPS, "parallelism": {}, "compiled": False}
     environment = loopback_environment(
+        RECIPE=json.dumps(usual | MODELS[model] | asked),
         HF_HUB_OFFLINE="1",
         HF_DATASETS_CACHE=str(folder / "datasets"),
         WANDB_MODE="disabled",
@@ -59,7 +58,7 @@ def titan(folder, model, ranks, *options):
         PYTHONUNBUFFERED="1",
     )
     run = subprocess.run(
-        [PYTHON, *command.split(), *options],
+        [PYTHON, *command.split()],
         cwd=folder,
         env=environment,
         stdout=subprocess.PIPE,
@@ -72,16 +71,8 @@ def titan(folder, model, ranks, *options):
     return re.sub(r"\x1b\[[\d;]*m", "", run.stdout)
 
 
-def train(folder, model, ranks, options=""):
-    sharing = int((re.search(r"shard-degree (\d)", options) or [0, 1])[1])
-    log = titan(
-        folder,
-        model,
-        ranks,
-        *f"--training.local-batch-size {BATCH // sharing} --checkpoint.load-only".split(),
-        *("--checkpoint.initial-load-path", folder / model / "checkpoint/step-0"),
-        *options.split(),
-    )
+def train(folder, model, ranks, **asked):
+    log = titan(folder, model, ranks, start=str(folder / model / "checkpoint/step-0"), **asked)
     losses = [float(x) for x in re.findall(r"step: +\d+ +loss: +([\d.]+)", log)]
     assert len(losses) == STEPS, log
     return losses, re.split(r"step: +3 ", log)[1]
@@ -89,24 +80,23 @@ def train(folder, model, ranks, options=""):
 
 @functools.cache
 def on_one_rank(folder, model):
-    titan(folder, model, 1, "--checkpoint.create-seed-checkpoint", "--dump-folder", model)
+    titan(folder, model, 1)
     return train(folder, model, 1)[0]
 
 
 def degrees(**given):
-    return " ".join(
-        f"--parallelism.{name.replace('_', '-')}-degree {n}" for name, n in given.items()
-    )
+    return {f"{name}_degree": count for name, count in given.items()}
 
 
 LAYOUTS = {
     "fsdp-tensor": degrees(data_parallel_shard=2, tensor_parallel=2),
-    "context-pipeline": degrees(data_parallel_shard=1, context_parallel=2, pipeline_parallel=2),
+    "context-pipeline": degrees(data_parallel_shard=1, context_parallel=2, pipeline_parallel=2)
+    | {"num_pp_microbatches": 2},
     "fsdp-tensor-experts": degrees(data_parallel_shard=2, tensor_parallel=2, expert_parallel=2),
 }
 
 
-@pytest.mark.parametrize("mode", ["", "--compile.enable"], ids=["eager", "compiled"])
+@pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
 @pytest.mark.parametrize(
     ("model", "layout"),
     [
@@ -117,9 +107,9 @@ LAYOUTS = {
         ("experts", "context-pipeline"),
     ],
 )
-def test_losses_match_one_rank_and_compiling_ends(model, layout, mode, folder):
+def test_losses_match_one_rank_and_compiling_ends(model, layout, compiled, folder):
     expected = on_one_rank(folder, model)
-    losses, after_step_3 = train(folder, model, 4, f"{LAYOUTS[layout]} {mode}")
+    losses, after_step_3 = train(folder, model, 4, parallelism=LAYOUTS[layout], compiled=compiled)
     assert losses == pytest.approx(expected, abs=2e-3) and losses[-1] < losses[0]
     # Its exchange between experts reads the counts of tokens, which reach new buckets as it learns.
     late = re.findall(r"torch_tpu: compiled .*", after_step_3)
