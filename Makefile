@@ -19,6 +19,7 @@ QUICK_CODE := --xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=f
 # `make test-slow` not. The longest come first.
 ABOUT_RECORDING := $(addprefix tests/,platform/test_posing.py ops/test_conformance.py \
   $(patsubst %,ops/test_%.py,attention paged_attention random recurrent rare_ops_and_sizes) \
+  $(patsubst %,ops/test_%.py,sparse jagged linalg) \
   models/test_mixtures_of_experts.py models/test_padding_free.py platform/test_tpu_text.py \
   runtime/test_deferred_errors.py compile patches shapes tensor quantized pallas graphs blocks)
 # torchvision does not import beside the torch of .venv, so `make test-newest` runs these.
@@ -95,7 +96,7 @@ build/newest/tests-%/ready: requirements-newest.txt | build/newest/installed
 	echo $(CURDIR)/.venv/lib/*/site-packages >> $$(echo $(@D)/lib/*/site-packages)/layers.pth
 
 ON_EVERY_TORCH := $(addprefix tests/,api compile graphs/test_graphs.py tensor patches/test_torch.py \
-  patches/test_table.py diagnostics cli/test_run.py) $(VISION)
+  patches/test_table.py diagnostics cli/test_run.py ops/test_sparse.py ops/test_jagged.py) $(VISION)
 test-newest: setup build/newest/installed $(NEWEST_TORCHES:%=build/newest/tests-%/ready)
 	for torch in $(NEWEST_TORCHES); do XLA_FLAGS='$(QUICK_CODE)' \
 	  $(subst $(BIN),build/newest/tests-$$torch/bin,$(PYTEST)) -m 'not slow' $(ON_EVERY_TORCH) || exit; done
@@ -164,6 +165,7 @@ bench: setup build/peers/ready
 	$(BIN)/python benchmarks/repetition.py
 	$(BIN)/python benchmarks/compiled.py
 	$(BIN)/python benchmarks/scaling.py
+	$(BIN)/python benchmarks/large_ops.py
 	$(BIN)/python benchmarks/attention_and_experts.py
 	$(BIN)/python benchmarks/against_jax.py
 

@@ -43,7 +43,9 @@ def main() -> None:
     print("| Op | CPU, ms | Ours, ms | Ratio |\n|---|---|---|---|")
     for name, (op, x) in cases.items():
         theirs, ours = seconds(op, x), seconds(op, x.to("tpu"))
-        print(f"| {name} | {theirs * 1e3:.2f} | {ours * 1e3:.2f} | {ours / theirs:.2f} |", flush=True)
+        print(
+            f"| {name} | {theirs * 1e3:.2f} | {ours * 1e3:.2f} | {ours / theirs:.2f} |", flush=True
+        )
 
 
 if __name__ == "__main__":

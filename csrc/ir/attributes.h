@@ -194,6 +194,27 @@ struct Fft {
   TPU_FIELDS(transform)
 };
 
+// A factorisation of its first operand, or a product of the second with such factors or their
+// inverse. All operands have one batch. Pivots, scales and values are rows: [..., 1, count].
+struct Linalg {
+  enum class Kind : uint8_t {
+    Cholesky,     // Gives the factor.
+    Lu,           // Gives the factors and the pivots.
+    Householder,  // Gives the reflectors and the scales.
+    Eigh,         // Gives the values, and perhaps the vectors.
+    Svd,          // Gives the values, and perhaps the left and the adjoint of the right vectors.
+    SolveTriangular,
+    SolveLu,  // The pivots come third.
+    Reflect,  // The scales come third.
+  };
+
+  Kind kind;
+  bool upper, unit_diagonal, adjoint, pivoting, has_vectors, is_full;
+  TPU_FIELDS(kind, upper, unit_diagonal, adjoint, pivoting, has_vectors, is_full)
+
+  bool applies_factors() const { return kind >= Kind::SolveTriangular; }
+};
+
 // The first operands are the state, of which the body gives the next. The others stay as they are.
 struct Loop {
   Region condition, body;
@@ -274,7 +295,7 @@ using Attributes =
                  attr::Scan, attr::Sort, attr::Matmul, attr::Gather, attr::Scatter, attr::Convolve,
                  attr::Pool, attr::Fft, attr::Loop, attr::Branch, attr::Call, attr::Result,
                  attr::Attention, attr::PagedAttention, attr::PackedMatmul, attr::Check,
-                 attr::Kernel, Collective>;
+                 attr::Kernel, attr::Linalg, Collective>;
 
 void add_attributes(Hash& hash, const Attributes& attributes);
 // Such as "combiner=Add, axes=[0, 1]".

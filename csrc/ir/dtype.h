@@ -28,9 +28,11 @@ namespace tpu::ir {
   X(F8E5M2FNUZ, "f8E5M2FNUZ", 1, Float, F8E5M2FNUZ, Float8_e5m2fnuz) \
   X(F8E4M3FNUZ, "f8E4M3FNUZ", 1, Float, F8E4M3FNUZ, Float8_e4m3fnuz) \
   X(F8E8M0, "ui8", 1, Stored, U8, Float8_e8m0fnu)
-// An element of the last is no single number.
-#define TPU_FOR_EACH_DTYPE(X) \
-  TPU_FOR_EACH_SCALAR_DTYPE(X) X(F4Pair, "ui8", 1, Stored, U8, Float4_e2m1fn_x2)
+// An element of these is a pair of numbers.
+#define TPU_FOR_EACH_DTYPE(X)                       \
+  TPU_FOR_EACH_SCALAR_DTYPE(X)                      \
+  X(F4Pair, "ui8", 1, Stored, U8, Float4_e2m1fn_x2) \
+  X(C32, "ui32", 4, Stored, U32, ComplexHalf)
 
 enum class DType : uint8_t {
 #define TPU_NAME(name, ...) name,
@@ -47,7 +49,7 @@ inline constexpr Kinds kBitwise = kBoolean | kInteger;
 inline constexpr Kinds kOrdered = kBitwise | kFloat;
 inline constexpr Kinds kNumber = kInteger | kInexact;
 inline constexpr Kinds kArithmetic = kBoolean | kNumber;
-// Formats of quantised models, which PyTorch moves and does not compute with. XLA sees bytes.
+// Formats that XLA lacks, and sees as bits. They are moved and converted.
 inline constexpr Kinds kStored = 32;
 inline constexpr Kinds kAnyKind = kArithmetic | kStored;
 
@@ -70,6 +72,7 @@ constexpr bool is(DType dtype, Kinds kinds) { return (info(dtype).kind & kinds) 
 
 // The dtype to compute in: narrow floats are widened, and rounded once at the end.
 constexpr DType wide(DType dtype) {
+  if (dtype == DType::C32) return DType::C64;
   return is(dtype, kFloat) && width(dtype) < 4 ? DType::F32 : dtype;
 }
 
@@ -79,6 +82,7 @@ constexpr DType signed_dtype(int64_t bytes) {
 }
 
 constexpr DType real_dtype(DType dtype) {
+  if (dtype == DType::C32) return DType::F16;
   if (!is(dtype, kComplex)) return dtype;
   return dtype == DType::C64 ? DType::F32 : DType::F64;
 }

@@ -89,6 +89,7 @@ namespace tpu::ir {
   X(Pool, "stablehlo.reduce_window", kOrdered)                         \
   X(ArgPool, "stablehlo.reduce_window", kOrdered)                      \
   X(Fft, "stablehlo.fft", kInexact)                                    \
+  X(Linalg, "", kInexact)                                              \
   X(LogAddExp, "", kInexact)                                           \
   X(Loop, "stablehlo.while", kAnyKind)                                 \
   X(Branch, "stablehlo.if", kAnyKind)                                  \
@@ -131,7 +132,7 @@ constexpr bool is_comparison(Op op) { return op >= Op::Equal && op <= Op::LessEq
 // picks one of its results.
 constexpr bool has_several_results(Op op) {
   return op == Op::Sort || op == Op::Attention || op == Op::Loop || op == Op::Branch ||
-         op == Op::Call || op == Op::Tuple;
+         op == Op::Call || op == Op::Linalg || op == Op::Tuple;
 }
 constexpr bool has_regions(Op op) { return op == Op::Loop || op == Op::Branch; }
 constexpr bool has_offsets(Op op) { return op == Op::Slice || op == Op::Update; }

@@ -16,6 +16,27 @@ std::vector<Type> attention_types(const Node& node) {
   return {{query.dtype(), {rows[0], rows[1], rows[2], value.size(3)}}, {wide(query.dtype()), rows}};
 }
 
+std::vector<Type> linalg_types(const Node& node) {
+  using enum attr::Linalg::Kind;
+  const auto& form = node.as<attr::Linalg>();
+  if (form.applies_factors()) return types_of(Values{node.operands[1]});
+  const Value& a = node.operands[0];
+  const int64_t m = a.size(-2), n = a.size(-1), k = std::min(m, n);
+  const auto matrix = [&](DType dtype, int64_t rows, int64_t columns) {
+    Dims shape = a.shape().slice(0, a.rank() - 2);
+    shape.append({rows, columns});
+    return Type{dtype, shape};
+  };
+  const Type same = matrix(a.dtype(), m, n), values = matrix(real_dtype(a.dtype()), 1, k);
+  if (form.kind == Cholesky) return {same};
+  if (form.kind == Lu) return {same, matrix(DType::S32, 1, k)};
+  if (form.kind == Householder) return {same, matrix(a.dtype(), 1, k)};
+  if (!form.has_vectors) return {values};
+  if (form.kind == Eigh) return {values, same};
+  return {values, matrix(a.dtype(), m, form.is_full ? m : k),
+          matrix(a.dtype(), form.is_full ? n : k, n)};
+}
+
 }  // namespace
 
 std::vector<Type> result_types(const Node& node) {
@@ -25,6 +46,8 @@ std::vector<Type> result_types(const Node& node) {
       return types_of(node.operands);
     case Op::Attention:
       return attention_types(node);
+    case Op::Linalg:
+      return linalg_types(node);
     case Op::Loop:
       return types_of(node.as<attr::Loop>().body->results);
     case Op::Branch:

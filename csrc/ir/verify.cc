@@ -3,6 +3,7 @@
 #include <unordered_set>
 
 #include "ir/build/builder.h"
+#include "ir/build/matrix.h"
 #include "ir/build/packed_matmul.h"
 #include "ir/build/paged_attention.h"
 #include "ir/print.h"
@@ -117,6 +118,10 @@ Value built_like(const Node& node) {
     case Op::Attention:
       require_operands(node, 4, INT64_MAX);
       return Attention::of(node, node.operands).build()[0]->operands[0];
+    case Op::Linalg:
+      require_operands(node, node.as<attr::Linalg>().applies_factors() ? 2 : 1, 3);
+      matrix::linalg(node.as<attr::Linalg>(), node.operands);
+      return Value(&node);
     case Op::PagedAttention: {
       const auto& form = node.as<attr::PagedAttention>();
       require_operands(node, 6 + form.has_soft_cap + form.has_sinks, 8);

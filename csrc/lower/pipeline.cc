@@ -2,6 +2,7 @@
 
 #include "lower/attention.h"
 #include "lower/expand.h"
+#include "lower/linalg.h"
 
 namespace tpu::lower {
 
@@ -29,7 +30,8 @@ Graph run(const Passes& passes, Graph graph, const Observer& observer) {
 Passes between_common_passes(const Passes& own) {
   // These come first, because what they build is of interest to a platform: the short sorts of a
   // top-k may go to its kernel, and it may treat all updates alike.
-  Passes passes{rewriting("expand-calls", Op::Call, expand_call),
+  Passes passes{rewriting("expand-linalg", Op::Linalg, expand_linalg),
+                rewriting("expand-calls", Op::Call, expand_call),
                 rewriting("expand-top-k", Op::Slice, expand_top_k),
                 rewriting("expand-updates", Op::Update, expand_update),
                 rewriting("expand-single-scatters", Op::Scatter, expand_single_scatter),

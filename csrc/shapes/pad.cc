@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "ir/build/math.h"
+#include "ir/build/matrix.h"
 #include "ir/graph.h"
 #include "ir/results.h"
 #include "shapes/windows.h"
@@ -44,6 +45,8 @@ class Padder {
         return padded_pool();
       case Op::Fft:
         return padded_fft();
+      case Op::Linalg:
+        return padded_linalg();
       case Op::Call:
         return padded_call();
       case Op::Convolve:
@@ -125,6 +128,29 @@ class Padder {
     require_fixed_axis(shape_of(0), shape_.size() - 1);
     require_fixed_axis(shape_, shape_.size() - 1);
     return same_op(in_);
+  }
+
+  // Rows and columns of zeros are never pivots, and need no reflection. A matrix that must be
+  // regular continues as the identity.
+  Value padded_linalg() const {
+    using namespace matrix;
+    using Kind = attr::Linalg::Kind;
+    const Kind kind = node_.as<attr::Linalg>().kind;
+    if (kind == Kind::Eigh || kind == Kind::Svd) require_fixed(shape_of(0), rows_axis(in_[0]));
+    Values operands;
+    for (int64_t i = 0; i < in_.size(); ++i) {
+      operands.push_back(
+          axes_.compact(axes_.mask(in_[i], shape_of(i), constant(0, in_[i].dtype())), shape_of(i)));
+    }
+    Value& a = operands[0];
+    const Value column = column_numbers(a), is_padding = column >= axes_.value(shape_of(0).back());
+    if (kind == Kind::Cholesky || kind == Kind::SolveTriangular || kind == Kind::SolveLu)
+      a = where(is_padding, identity(a.shape(), a.dtype()), a);
+    if (kind == Kind::SolveLu) operands[2] = where(is_padding, column, operands[2]);
+    if (kind == Kind::Reflect)
+      operands[2] =
+          corner(operands[2], 1, std::min({operands[2].size(-1), a.size(-2), a.size(-1)}));
+    return same_op(std::move(operands));
   }
 
   Dims axes_of(const Slides& slides) const {
@@ -364,10 +390,11 @@ class Padder {
     return result;
   }
 
-  // A sort, attention and foreign functions work on axes that have their elements first.
+  // Sorts, attention, Linalg and foreign functions work on axes that have their elements first.
   Value padded_result() const {
     const Value x = result(in_[0], node_.as<attr::Result>().index);
     if (in_[0]->op == Op::Sort) return axes_.spread(x, shape_, {in_[0]->as<attr::Sort>().axis});
+    if (in_[0]->op == Op::Linalg) return axes_.spread(resize(x, axes_.capacities(shape_)), shape_);
     return in_[0]->op == Op::Attention || in_[0]->op == Op::Call ? axes_.spread(x, shape_) : x;
   }
 

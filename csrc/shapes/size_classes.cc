@@ -81,6 +81,8 @@ class Classes {
         return tie(in(0), out);
       case Op::PackedMatmul:
         return tie({in(0)[0], in(1)[in(1).size() - 2]}, out);
+      case Op::Linalg:
+        return tie_linalg(at);
       case Op::Loop:
       case Op::Branch:
         return tie_regions(at);
@@ -139,6 +141,21 @@ class Classes {
     for (const int32_t saved : operands.subspan(end)) tie(attention_output(at), sizes(saved));
   }
 
+  void tie_linalg(int32_t at) {
+    using enum attr::Linalg::Kind;
+    const auto kind = trace_[at].as<attr::Linalg>().kind;
+    const std::span operands = trace_.operands(at);
+    const Dims a = sizes(operands[0]);
+    const int64_t rows = a.size() - 2;
+    if (kind == Cholesky || kind == Eigh || kind == SolveTriangular || kind == SolveLu)
+      tie({a[rows]}, {a.back()});
+    if (operands.size() > 1) tie(a.slice(0, rows + 1), sizes(operands[1]));
+    if (operands.size() > 2) {
+      tie(a.slice(0, rows), sizes(operands[2]));
+      if (kind == SolveLu) tie({a.back()}, {sizes(operands[2]).back()});
+    }
+  }
+
   void tie_regions(int32_t at) {
     const std::span operands = trace_.operands(at);
     const Trace::Region first = trace_.region(at, 0), second = trace_.region(at, 1);
@@ -160,6 +177,8 @@ class Classes {
       tie(sizes(at), attention_output(several));
     } else if (source.op == Op::Attention && index == 3) {
       tie(sizes(at), sizes(trace_.operands(several)[4]));
+    } else if (source.op == Op::Linalg) {
+      tie(sizes(at), sizes(trace_.operands(several)[source.operands.size() > 1 ? 1 : 0]));
     } else if (source.op != Op::Call) {
       tie(sizes(at), sizes(trace_.operands(several)[index]));
     }

@@ -66,7 +66,15 @@ def test_two_workers_train_as_one_process(tmp_path, quick_children):
         OTHER_HOSTS=str(tmp_path / "other-hosts"),
     )
     environment["PYTHONPATH"] = str(pathlib.Path(__file__).parents[1] / "serving" / "site")
-    isolated = ["unshare", "--map-root-user", "--net", "--pid", "--fork", "--mount-proc", "--kill-child"]
+    isolated = [
+        "unshare",
+        "--map-root-user",
+        "--net",
+        "--pid",
+        "--fork",
+        "--mount-proc",
+        "--kill-child",
+    ]
     command = ["sh", "-c", 'ip link set lo up && exec "$@"', "sh", BUILD / "ray/bin/python"]
     # The paths of its sockets must be short.
     with tempfile.TemporaryDirectory() as sockets:

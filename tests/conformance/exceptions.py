@@ -140,12 +140,6 @@ SKIPPED = [
     ),
 ]
 
-# A reason, and the checks that raise. Each counts as a miss.
-REFUSED = [
-    ("XLA has no complex numbers of 32 bits.", "chalf-* complex-forward-float16"),
-    ("The device has no sparse layouts.", "to_sparse-*"),
-]
-
 # A reason, and the entries that run an op on the host.
 ON_HOST = [
     (
@@ -183,10 +177,6 @@ def specified(name, form, results, sample):
 
 def has_other_strides(name):
     return any(matches(name, names) for _, names in OTHER_STRIDES)
-
-
-def is_refused(check):
-    return any(matches(str(check), checks) for _, checks in REFUSED)
 
 
 def runs_on_host(check):

@@ -17,8 +17,6 @@ NOT_FOR_THIS_DEVICE = "|".join([
     # PyTorch's own tests and plumbing.
     r"^_test_|^_foobar|_print|pin_memory|^_backward|^sym_|^from_file|_dual|_fw_primal|_batch_dim",
     r"^_pack_padded_sequence\.out|^record_stream|^get_device|^range\.out_$",
-    # The dtype is refused.
-    r"^chalf",
 ])  # fmt: skip
 # Only their sizes are compared. The CPU leaves the values open, or chooses among right ones; or it
 # approximates, and test_rare_ops_and_sizes.py has the exact values.

@@ -41,8 +41,5 @@ def test_matches_the_cpu(check, monkeypatch):
         pytest.skip(outcome.detail)
     if outcome.status == "refused" and check.dtype in ("float64", "complex64"):
         pytest.skip("A TPU only emulates this dtype, and not for every op.")
-    if exceptions.is_refused(check):
-        assert outcome.status == "raised" and "does not support" in outcome.detail
-        return
     assert outcome.status in ("pass", "empty"), outcome.detail
     assert not outcome.on_host or exceptions.runs_on_host(check)

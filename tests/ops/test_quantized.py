@@ -110,36 +110,17 @@ def test_torchaos_int8_llama():
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize(
-    "attempt",
-    [
-        lambda x: x.to("tpu").to_sparse(),
-        lambda x: x.to("tpu").to_sparse_csr(),
-        lambda x: x.to_sparse_csr().to("tpu").relu(),
-        lambda x: x.to_sparse().to("tpu") @ x.to("tpu"),
-        lambda x: torch.quantize_per_tensor(x.to("tpu"), 0.1, 0, torch.qint8),
-        lambda x: torch.quantize_per_tensor(x, 0.1, 0, torch.qint8).to("tpu"),
-        lambda x: torch.empty(2, dtype=torch.quint8, device="tpu"),
-    ],
-)
-def test_sparse_layouts_and_qint_dtypes_are_refused(attempt, monkeypatch):
+def test_qint_tensors_are_moved_and_viewed_and_computed_with_on_the_host(monkeypatch):
+    x = torch.randn(3, 4)
+    by_rows = torch.quantize_per_channel(x, torch.rand(3), torch.arange(3), 0, torch.quint8)
+    whole = torch.quantize_per_tensor(x, 0.1, 2, torch.qint8)
+    for host in (whole, by_rows):
+        assert host.to("tpu").clone().cpu().equal(host)
+    compare(lambda _, q: q.t()[1:].int_repr(), whole)
     monkeypatch.setenv("TORCH_TPU_FALLBACK", "warn")
-    with pytest.raises(NotImplementedError, match='device "tpu" does not support'):
-        attempt(torch.eye(3))
+    compare(lambda _, x: torch.quantize_per_tensor(x, 0.1, 2, torch.qint8).relu_().dequantize(), x)
 
 
-def test_a_refusal_may_be_the_first_use_of_the_device():
-    child = run_python("import torch; torch.eye(3).to_sparse_csr().to('tpu').relu()", check=False)
-    assert 'device "tpu" does not support' in child.stderr
-
-
-@pytest.mark.parametrize("table", [torch.nn.Embedding, torch.nn.EmbeddingBag])
-def test_embeddings_have_sparse_gradients(table):
-    def program(device, table, rows):
-        for _ in range(2):
-            table(rows).square().sum().backward()
-        grad = table.weight.grad.coalesce()
-        torch.optim.SGD(table.parameters(), lr=0.1).step()
-        return grad.indices(), grad.values(), table.weight
-
-    compare(program, table(50, 4, sparse=True), torch.tensor([[1, 7, 7], [49, 1, 0]]))
+def test_another_layout_may_be_the_first_use_of_the_device():
+    child = run_python("import torch; print(torch.eye(3).to_sparse_csr().to('tpu').sum().item())")
+    assert child.stdout == "3.0\n"

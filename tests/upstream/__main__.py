@@ -9,10 +9,10 @@ import sys
 import tomllib
 
 from support import BUILD, QUICK_CODE
-from upstream import download
-from upstream.plugin import without_device
 
 from torch_tpu._cli.compat.runner import Journal
+from upstream import download
+from upstream.plugin import without_device
 
 FILES = [
     *("torch", "indexing", "view_ops", "reductions", "shape_ops", "sort_and_select"),

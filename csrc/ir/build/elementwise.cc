@@ -21,7 +21,8 @@ Value float_leaf(Op op, double value, DType dtype) {
 }
 
 Value integer_leaf(Op op, int64_t value, DType dtype) {
-  if (is(dtype, kStored) && value == 0) return bitcast(integer_leaf(op, 0, DType::U8), dtype);
+  if (is(dtype, kStored) && value == 0)
+    return bitcast(integer_leaf(op, 0, width(dtype) == 1 ? DType::U8 : DType::U32), dtype);
   if (is(dtype, kInexact | kStored)) return float_leaf(op, static_cast<double>(value), dtype);
   if (width(dtype) == 8) return literal(op, dtype, value);
   if (dtype == DType::Bool) value = value != 0 ? 1 : 0;
@@ -67,6 +68,21 @@ Value to_exponent(const Value& x) {
   const Value size = bitcast(x, DType::S32) & INT32_MAX;
   const Value exponent = (minimum(size, 255 << 23) + (1 << 22)) >> 23;
   return bitcast(convert(where(size == 1 << 22, 0, exponent), DType::U8), DType::F8E8M0);
+}
+
+// A complex32 has its real part in the lower half.
+Value from_halves(const Value& x) {
+  const auto part = [](const Value& bits) {
+    return widen(bitcast(convert(bits & 0xffff, DType::U16), DType::F16));
+  };
+  return complex(part(bitcast(x, DType::U32)), part(bitcast(x, DType::U32) >> 16));
+}
+
+Value to_halves(const Value& x) {
+  const auto bits = [](const Value& part) {
+    return convert(bitcast(convert(part, DType::F16), DType::U16), DType::U32);
+  };
+  return bitcast(bits(real(x)) | bits(imag(x)) << 16, DType::C32);
 }
 
 // What `op` means for booleans.
@@ -116,6 +132,10 @@ DType index_dtype(int64_t size) {
 }
 
 Value unary(Op op, const Value& x) {
+  if (x.dtype() == DType::C32) {
+    const Value y = unary(op, widen(x));
+    return convert(y, is(y.dtype(), kComplex) ? DType::C32 : DType::F16);
+  }
   require_kind(x.dtype(), info(op).accepts);
   const bool to_real = op == Op::Abs || op == Op::Real || op == Op::Imag;
   return make(op, to_real ? real_dtype(x.dtype()) : x.dtype(), x.shape(), {x});
@@ -123,6 +143,8 @@ Value unary(Op op, const Value& x) {
 
 Value binary(Op op, const Value& a, const Value& b) {
   require_same_dtype(op, a, b);
+  if (a.dtype() == DType::C32)
+    return convert(binary(op, widen(a), widen(b)), is_comparison(op) ? DType::Bool : DType::C32);
   require_kind(a.dtype(), info(op).accepts);
   DType dtype = is_comparison(op) ? DType::Bool : a.dtype();
   if (op == Op::Complex) {
@@ -142,6 +164,8 @@ Value convert(const Value& x, DType dtype) {
   if (x.dtype() == dtype) return x;
   if (x.dtype() == DType::F8E8M0) return convert(from_exponent(x), dtype);
   if (dtype == DType::F8E8M0) return to_exponent(convert(x, DType::F32));
+  if (x.dtype() == DType::C32) return convert(from_halves(x), dtype);
+  if (dtype == DType::C32) return to_halves(convert(x, DType::C64));
   for (const DType each : {x.dtype(), dtype}) require_kind(each, kArithmetic);
   if (dtype == DType::Bool) return x != 0;
   if (is(dtype, kComplex)) {

@@ -72,6 +72,7 @@ inline Value where(const Value& condition, double a, const Value& b) {
 
 inline Value abs(const Value& x) { return is(x.dtype(), kUnsigned) ? x : unary(Op::Abs, x); }
 inline Value conj(const Value& x) {
+  if (x.dtype() == DType::C32) return convert(conj(widen(x)), DType::C32);
   return is(x.dtype(), kComplex) ? complex(real(x), -imag(x)) : x;
 }
 inline Value isnan(const Value& x) { return x != x; }  // NOLINT(misc-redundant-expression)

@@ -71,7 +71,9 @@ lower::Passes Cpu::passes() const {
               // Sooner than elsewhere, for the sake of its softmax.
               rewriting("expand-attention", ir::Op::Attention, dense_attention),
               rewriting("fold-rows-into-lanes", ir::Op::Reduce, fold_rows_into_lanes)});
-  return between_common_passes(own);
+  Passes all = between_common_passes(own);
+  if (has_kernels_) all.insert(all.begin(), rewriting("call-lapack", ir::Op::Linalg, call_lapack));
+  return all;
 }
 
 pjrt::Options Cpu::compiler_flags(const ir::Graph& graph) const {

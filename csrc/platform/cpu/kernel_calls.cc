@@ -114,6 +114,11 @@ Value sort_keys(Value x) {
   return bitcast(convert(x, DType::S64) - convert(lowest(x.dtype()), DType::S64), DType::U64);
 }
 
+bool counts_along(const Value& x, int64_t axis) {
+  if (x->op != Op::Broadcast) return x->op == Op::Iota && x.dtype() == DType::S32;
+  return x->as<attr::Broadcast>().axes == Dims{axis} && counts_along(x->operands[0], 0);
+}
+
 // XLA calls a function for each comparison.
 Value sorted(const Node& node, const Values& operands) {
   const auto& [axis, descending] = node.as<attr::Sort>();
@@ -126,10 +131,28 @@ Value sorted(const Node& node, const Values& operands) {
   Values results;
   for (const Value& operand : operands) {
     const Value moved = move_axis(operand, axis, last);
-    const Value taken = gather(reshape(moved, rows), {0, 1}, {iota(rows, 0, DType::S32), order});
+    const Value taken = counts_along(operand, axis) ? order
+                                                    : gather(reshape(moved, rows), {0, 1},
+                                                             {iota(rows, 0, DType::S32), order});
     results.push_back(move_axis(reshape(taken, moved.shape()), last, axis));
   }
   return tuple(results);
+}
+
+// XLA's tree of windows passes over the elements several times.
+Value long_scan(const Node& node, const Value& x) {
+  using enum DType;
+  constexpr int64_t kLeastElements = 1 << 14, kLeastLength = 16;
+  const auto& [combiner, axis] = node.as<attr::Scan>();
+  if (x.numel() < kLeastElements || x.size(axis) < kLeastLength || combiner == Op::Xor ||
+      !is_one_of(x, {F32, F64, S32, S64})) {
+    return {};
+  }
+  const Dims shape{product(node.shape.slice(0, axis)), x.size(axis),
+                   product(node.shape.slice(axis + 1, x.rank()))};
+  return reshape(call_kernel(CpuKernel::Scan, node.dtype, shape, {reshape(x, shape)},
+                             {static_cast<int64_t>(node.dtype), static_cast<int64_t>(combiner)}),
+                 node.shape);
 }
 
 // XLA updates a narrow float by widening all of it, which for a cache of keys is most of a step.
@@ -181,6 +204,26 @@ Value call_kernel(CpuKernel kernel, DType dtype, const Dims& shape, Values opera
                                        kernel == CpuKernel::ScatterInPlace});
 }
 
+Value call_lapack(const Node& node, const Values& operands) {
+  const auto& form = node.as<attr::Linalg>();
+  if (form.kind == attr::Linalg::Kind::Lu && !form.pivoting) return {};
+  const DType dtype = operands[0].dtype();
+  const std::vector<Type> types = result_types(node);
+  int64_t total = 0;
+  for (const Type& type : types) total += product(type.shape);
+  const Value all = call_kernel(
+      CpuKernel::Lapack, dtype, {total}, operands,
+      {static_cast<int64_t>(dtype), static_cast<int64_t>(form.kind), form.upper, form.unit_diagonal,
+       form.adjoint, form.pivoting, form.has_vectors, form.is_full});
+  Values results;
+  for (int64_t start = 0; const Type& type : types) {
+    const int64_t count = product(type.shape);
+    results.push_back(convert(reshape(narrow(all, 0, start, count), type.shape), type.dtype));
+    start += count;
+  }
+  return tuple(results);
+}
+
 Graph use_cpu_kernels(const Graph& graph) {
   const bool saves_statistics = std::ranges::any_of(all_nodes(graph), [](const Node* node) {
     const auto* several = node->op != Op::Result
@@ -196,6 +239,7 @@ Graph use_cpu_kernels(const Graph& graph) {
     if (node.op == Op::PagedAttention) return paged_attention(node, operands);
     if (node.op == Op::PackedMatmul) return packed_product(node, operands);
     if (node.op == Op::Scatter) return narrow_scatter(node, operands);
+    if (node.op == Op::Scan) return long_scan(node, operands[0]);
     if (node.op == Op::Sort) return sorted(node, operands);
     if (node.op == Op::RaggedMatmul) return ragged_product(node, operands);
     // Between the devices of one process, XLA's own collectives work.

@@ -36,16 +36,30 @@ enum class CpuKernel : uint8_t {
   ScatterInPlace,
   // A value, and the previous collective's result. Settings: dtype, kind, combiner and group.
   Collective,
+  // A value of [outer, length, inner]. Settings: its dtype, and the combiner.
+  Scan,
+  // The operands of a Linalg. Its results lie one after another, all in the dtype of the first
+  // operand. Settings: that dtype, and the fields of attr::Linalg.
+  Lapack,
 };
-inline constexpr std::array kCpuKernelNames = {
-    "torch_tpu_matmul",    "torch_tpu_ragged_matmul",   "torch_tpu_convolve",
-    "torch_tpu_attend",    "torch_tpu_attend_to_pages", "torch_tpu_packed_matmul",
-    "torch_tpu_sort",      "torch_tpu_update_in_place", "torch_tpu_scatter_in_place",
-    "torch_tpu_collective"};
+inline constexpr std::array kCpuKernelNames = {"torch_tpu_matmul",
+                                               "torch_tpu_ragged_matmul",
+                                               "torch_tpu_convolve",
+                                               "torch_tpu_attend",
+                                               "torch_tpu_attend_to_pages",
+                                               "torch_tpu_packed_matmul",
+                                               "torch_tpu_sort",
+                                               "torch_tpu_update_in_place",
+                                               "torch_tpu_scatter_in_place",
+                                               "torch_tpu_collective",
+                                               "torch_tpu_scan",
+                                               "torch_tpu_lapack"};
 
 ir::Value call_kernel(CpuKernel kernel, ir::DType dtype, const ir::Dims& shape, ir::Values operands,
                       ir::Dims settings = {});
 
+// A rule for Linalg nodes.
+ir::Value call_lapack(const ir::Node& node, const ir::Values& operands);
 ir::Graph use_cpu_kernels(const ir::Graph& graph);
 
 }  // namespace tpu::platform

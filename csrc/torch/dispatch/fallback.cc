@@ -1,4 +1,6 @@
 // Ops without a lowering run on the host. Each is counted, and warns once.
+#include "torch/dispatch/fallback.h"
+
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/native/CPUFallback.h>
 #include <torch/library.h>
@@ -14,25 +16,6 @@
 
 namespace tpu::device {
 namespace {
-
-void announce(const c10::OperatorHandle& op) {
-  const std::string name = c10::toString(op.operator_name());
-  if (!translate_errors([&] { return runtime::Executor::current().admit_fallback(name); })) return;
-  TORCH_CHECK_NOT_IMPLEMENTED(!translate_errors(settings::fallback_is_error), name,
-                              " has no kernel for device \"tpu\", and TORCH_TPU_FALLBACK=error "
-                              "forbids running it on the CPU. Set it to warn to allow that");
-  ++runtime::Runtime::get().diagnostics.metrics.cpu_fallbacks;
-  static std::mutex mutex;
-  static auto& warned = *new std::unordered_set<std::string>;
-  std::unique_lock lock(mutex);
-  const bool first = warned.insert(name).second;
-  lock.unlock();
-  if (first) {
-    TORCH_WARN(name,
-               " has no kernel for device \"tpu\", so it runs on the CPU. That waits for the "
-               "device and copies its tensors both ways.");
-  }
-}
 
 c10::ArrayRef<c10::IValue> arguments_of(const c10::OperatorHandle& op, const c10::Stack& stack) {
   return torch::jit::last(stack, op.schema().arguments().size());
@@ -52,7 +35,7 @@ void seed_generators(const c10::OperatorHandle& op, c10::Stack& stack, c10::Devi
 
 void run_on_host(const c10::OperatorHandle& op, c10::Stack* stack) {
   const c10::Device device = common_device(arguments_of(op, *stack), op.schema().name().c_str());
-  announce(op);
+  announce_fallback(op);
   seed_generators(op, *stack, device.index());
   // A factory names its device in an argument, and would be sent straight back here.
   const auto target = op.schema().argumentIndexWithName("device");
@@ -66,6 +49,25 @@ void run_on_host(const c10::OperatorHandle& op, c10::Stack* stack) {
 }
 
 }  // namespace
+
+void announce_fallback(const c10::OperatorHandle& op) {
+  const std::string name = c10::toString(op.operator_name());
+  if (!translate_errors([&] { return runtime::Executor::current().admit_fallback(name); })) return;
+  TORCH_CHECK_NOT_IMPLEMENTED(!translate_errors(settings::fallback_is_error), name,
+                              " has no kernel for device \"tpu\", and TORCH_TPU_FALLBACK=error "
+                              "forbids running it on the CPU. Set it to warn to allow that");
+  ++runtime::Runtime::get().diagnostics.metrics.cpu_fallbacks;
+  static std::mutex mutex;
+  static auto& warned = *new std::unordered_set<std::string>;
+  std::unique_lock lock(mutex);
+  const bool first = warned.insert(name).second;
+  lock.unlock();
+  if (first) {
+    TORCH_WARN(name,
+               " has no kernel for device \"tpu\", so it runs on the CPU. That waits for the "
+               "device and copies its tensors both ways.");
+  }
+}
 
 void register_fallback(torch::Library& all) {
   all.fallback(torch::CppFunction::makeFromBoxedFunction<run_on_host>());

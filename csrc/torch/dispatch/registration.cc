@@ -2,6 +2,8 @@
 
 #include <torch/library.h>
 
+#include "torch/layouts/kernels.h"
+
 namespace tpu::device {
 namespace {
 
@@ -28,20 +30,27 @@ void register_backend() {
   register_recurrent_layers(autograd);
   register_packed_sequences(aten, autograd);
   register_attention(aten, autograd);
-  refuse_conversions(aten);
+  register_conversions(aten);
   register_fallback(library("_", c10::DispatchKey::PrivateUse1));
-  register_sparse(library("aten", c10::DispatchKey::SparsePrivateUse1),
-                  library("_", c10::DispatchKey::SparsePrivateUse1));
   register_autocast(library("aten", c10::DispatchKey::AutocastPrivateUse1),
                     library("_", c10::DispatchKey::AutocastPrivateUse1));
 }
 
-void refuse_other_layouts() {
-  for (const auto key :
-       {c10::DispatchKey::SparseCsrPrivateUse1, c10::DispatchKey::QuantizedPrivateUse1,
-        c10::DispatchKey::NestedTensorPrivateUse1}) {
-    register_refusal(library("_", key));
-  }
+void register_other_layouts() {
+  using enum c10::DispatchKey;
+  torch::Library &coo = library("aten", SparsePrivateUse1),
+                 &compressed = library("aten", SparseCsrPrivateUse1),
+                 &quantized = library("aten", QuantizedPrivateUse1);
+  register_sparse(coo, compressed);
+  register_sparse_products(coo, compressed);
+  register_quantized(quantized);
+  layouts::complete(coo, SparsePrivateUse1, SparseCPU);
+  layouts::complete(compressed, SparseCsrPrivateUse1, SparseCsrCPU);
+  layouts::complete(quantized, QuantizedPrivateUse1, QuantizedCPU);
+  for (const auto key : {SparsePrivateUse1, SparseCsrPrivateUse1, QuantizedPrivateUse1})
+    library("_", key).fallback(torch::CppFunction::makeFromBoxedFunction<layouts::run_on_host>());
+  library("_", NestedTensorPrivateUse1)
+      .fallback(torch::CppFunction::makeFromBoxedFunction<layouts::refuse_nested>());
 }
 
 }  // namespace tpu::device

@@ -9,7 +9,7 @@ namespace tpu::device {
 
 void register_backend();
 // Each layout costs a pass over every operator, so this waits until the device is first named.
-void refuse_other_layouts();
+void register_other_layouts();
 
 void register_guard();
 void register_allocators();
@@ -22,9 +22,10 @@ void register_recurrent_layers(torch::Library& aten);
 void register_packed_sequences(torch::Library& aten, torch::Library& autograd);
 void register_attention(torch::Library& aten, torch::Library& autograd);
 void register_fallback(torch::Library& all);
-void register_sparse(torch::Library& aten, torch::Library& all);
-void register_refusal(torch::Library& all);
-void refuse_conversions(torch::Library& aten);
+void register_conversions(torch::Library& aten);
+void register_sparse(torch::Library& coo, torch::Library& compressed);
+void register_sparse_products(torch::Library& coo, torch::Library& compressed);
+void register_quantized(torch::Library& aten);
 void register_autocast(torch::Library& aten, torch::Library& all);
 
 }  // namespace tpu::device

@@ -6,8 +6,8 @@
 #include <ATen/ops/tril_meta.h>
 #include <ATen/ops/triu_meta.h>
 
+#include "ir/build/matrix.h"
 #include "torch/ops/common.h"
-#include "torch/ops/matrix.h"
 
 namespace tpu::ops {
 namespace {
@@ -31,6 +31,11 @@ Value arange(Call& call, const Scalar& start, const Scalar& end, const Scalar& s
   const int64_t size = call.dtype() == DType::S64
                            ? at::native::compute_arange_size<int64_t>(start, end, step)
                            : at::native::compute_arange_size<double>(start, end, step);
+  if (const Tensor& out = call.output(); out.numel() > 0 && out.numel() != size) {
+    TORCH_WARN("arange gives ", size, " elements, where out has ", out.numel(),
+               ". The out tensor will be resized");
+    out.resize_({size});
+  }
   return progression(call, start, step, size);
 }
 
@@ -102,7 +107,8 @@ Value repeat(V x, IntArrayRef repeats) {
 }
 
 Value roll(V self, IntArrayRef shifts, IntArrayRef dims) {
-  TORCH_CHECK(!shifts.empty() && shifts.size() == std::max<size_t>(dims.size(), 1),
+  TORCH_CHECK(!shifts.empty(), "roll: `shifts` required");
+  TORCH_CHECK(shifts.size() == std::max<size_t>(dims.size(), 1),
               "shifts and dimensions must align. shifts: ", shifts.size(), ", dims:", dims.size());
   if (self.numel() == 0) return self;
   Value x = dims.empty() ? flatten(self) : self;

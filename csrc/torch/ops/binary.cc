@@ -150,12 +150,16 @@ Value log_add_exp2(V a, V b) {
 }
 
 Value make_complex(const Call& call, V real, V imag) {
-  TORCH_CHECK(is(real.dtype(), kFloat) && real.dtype() == imag.dtype() &&
-                  complex_dtype(real.dtype()) == call.dtype(),
-              current_origin(), " expected two tensors of the dtype of the parts of ",
-              info(call.dtype()).name, ", but got ", info(real.dtype()).name, " and ",
-              info(imag.dtype()).name);
-  return complex(real, imag);
+  const c10::ScalarType part = to_scalar_type(real.dtype()), other = to_scalar_type(imag.dtype());
+  TORCH_CHECK(part == c10::kHalf || part == c10::kFloat || part == c10::kDouble, current_origin(),
+              ": Expected both inputs to be Half, Float or Double tensors but got ", part, " and ",
+              other);
+  TORCH_CHECK(part == other, current_origin(), ": Expected object of scalar type ", part,
+              " but got scalar type ", other, " for second argument");
+  TORCH_CHECK(call.output().scalar_type() == c10::toComplexType(part), current_origin(),
+              ": Expected object of scalar type ", c10::toComplexType(part),
+              " but got scalar type ", call.output().scalar_type(), " for argument 'out'");
+  return convert(complex(widen(real), widen(imag)), call.dtype());
 }
 
 const OpFamily kBinary([] {
@@ -194,8 +198,9 @@ const OpFamily kBinary([] {
                             [](V a, V b) { return where(a == 0, 0, abs(a / gcd(a, b) * b)); });
   lower("complex.out", [](Call& call, V real, V imag) { return make_complex(call, real, imag); });
   lower("polar.out", [](Call& call, V radius, V angle) {
-    const Value direction = make_complex(call, cos(angle), sin(angle));
-    return complex(radius * real(direction), radius * imag(direction));
+    const Value parts = widen(make_complex(call, radius, angle));
+    const Value length = real(parts), turn = imag(parts);
+    return convert(complex(length * cos(turn), length * sin(turn)), call.dtype());
   });
 
   arithmetic<structured_pow_Tensor_Tensor>("pow.Tensor_Tensor", power);

@@ -3,6 +3,7 @@
 #include <ATen/ops/tensor.h>
 
 #include <ATen/Dispatch.h>
+#include <ATen/MemoryOverlap.h>
 
 #include <bit>
 #include <cmath>
@@ -47,6 +48,7 @@ Value signbit(V x) {
 
 Dims axes_of(V x, at::OptionalIntArrayRef dims) {
   if (!dims || dims->empty()) return all_axes(x.rank());
+  TORCH_CHECK(x.rank() <= 64, "only tensors with up to 64 dims are supported");
   Dims axes;
   for (const int64_t dim : *dims) {
     const int64_t axis = axis_of(x, dim);
@@ -137,6 +139,16 @@ void require_index_dtype(V index) {
 
 int64_t read_back(const Call& call, V number) {
   return to_tensor(number, call.device()).item<int64_t>();
+}
+
+void check_overlap(const Call& call, at::TensorList inputs) {
+  if (call.form() != Call::Form::InPlace) return;
+  if (at::has_internal_overlap(call.output()) == at::MemOverlap::Yes) {
+    TORCH_WARN("Use of ", current_origin() + std::strlen("aten::"),
+               " on expanded tensors is deprecated, since several elements share one place. Clone "
+               "the tensor first");
+  }
+  for (const Tensor& input : inputs) at::assert_no_overlap(call.output(), input);
 }
 
 Value upload(const Call& call, IntArrayRef numbers) {

@@ -85,6 +85,10 @@ Value take_along(V x, int64_t axis, V index);
 // along their last axis, and `sorted` has the other axes of `values` or none.
 Value search_sorted(V sorted, V values, bool right);
 
+// For an op that writes into parts of its first argument, if it does so in place: none of `inputs`
+// may share memory with that, and an expanded one is worth a warning.
+void check_overlap(const Call& call, at::TensorList inputs);
+
 // Runs what is pending, and reads a number back.
 int64_t read_back(const Call& call, V number);
 // For numbers that arrive as a list.

@@ -1,5 +1,6 @@
 // Ops that compare elements, or choose between them.
 
+#include <ATen/MemoryOverlap.h>
 #include <ATen/ops/clamp_max_meta.h>
 #include <ATen/ops/clamp_meta.h>
 #include <ATen/ops/clamp_min_meta.h>
@@ -55,7 +56,10 @@ struct Selection : at::TensorIteratorBase {
   }
 };
 
-Value masked_fill(V x, V mask, V fill) {
+Value masked_fill(Call& call, V x, V mask, V fill) {
+  check_overlap(call, {});
+  if (call.form() == Call::Form::InPlace)
+    at::assert_no_partial_overlap(call.output(), call.argument(1).toTensor());
   TORCH_CHECK(mask.dtype() == DType::Bool,
               "masked_fill_ only supports boolean masks, but got mask with dtype ",
               info(mask.dtype()).name);
@@ -122,8 +126,8 @@ const OpFamily kCompare([] {
         return where(convert(condition, DType::Bool), read(a, call.dtype()), read(b, call.dtype()));
       });
   lower("masked_fill.Tensor", masked_fill);
-  lower("masked_fill.Scalar", [](V x, V mask, const Scalar& fill) {
-    return masked_fill(x, mask, to_checked_value(fill, x.dtype()));
+  lower("masked_fill.Scalar", [](Call& call, V x, V mask, const Scalar& fill) {
+    return masked_fill(call, x, mask, to_checked_value(fill, x.dtype()));
   });
 });
 

@@ -57,7 +57,7 @@ class Draw {
 
   // In [0, 1), with no more digits than `dtype` keeps, so that rounding cannot reach 1.
   Value uniform(DType dtype) {
-    if (is(dtype, kComplex)) {
+    if (is(wide(dtype), kComplex)) {
       const Value first = uniform(real_dtype(dtype));
       return complex(first, uniform(real_dtype(dtype)));
     }
@@ -73,7 +73,8 @@ class Draw {
   }
 
   Value normal(DType dtype) {
-    if (!is(dtype, kComplex)) return std::numbers::sqrt2 * erfinv(2 * open_uniform(dtype) - 1);
+    if (!is(wide(dtype), kComplex))
+      return std::numbers::sqrt2 * erfinv(2 * open_uniform(dtype) - 1);
     const Value first = normal(real_dtype(dtype));
     return complex(first, normal(real_dtype(dtype))) / std::numbers::sqrt2;
   }

@@ -56,6 +56,8 @@ Value histc(V self, int64_t bins, const Scalar& least, const Scalar& greatest) {
   require_kind(self.dtype(), kInteger | kFloat);
   const Value x = flatten(convert(self, self.dtype() == DType::F64 ? DType::F64 : DType::F32));
   const std::array range{least.toDouble(), greatest.toDouble()};
+  TORCH_CHECK(!std::isfinite(range[0] - range[1]) || range[0] <= range[1],
+              "torch.histc: max must be larger than min");
   const auto [low, high] =
       interval_of(x, range[0] == range[1] && x.numel() > 0 ? nullptr : range.data(), 1);
   const Value bin = minimum((x - low) * size_like(x, bins) / (high - low), size_like(x, bins - 1));

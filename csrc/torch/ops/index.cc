@@ -2,6 +2,7 @@
 
 #include <ATen/EmptyTensor.h>
 #include <ATen/ExpandUtils.h>
+#include <ATen/MemoryOverlap.h>
 #include <ATen/ops/index_meta_dispatch.h>
 #include <ATen/ops/nonzero.h>
 #include "ir/build/strided.h"
@@ -33,6 +34,8 @@ struct Subscript {
       TORCH_CHECK_INDEX(axis + span <= self.dim(), "too many indices for tensor of dimension ",
                         self.dim());
       if (given && is_mask(*item)) {
+        if (item->scalar_type() == c10::kByte)
+          TORCH_WARN("indexing with dtype torch.uint8 is now deprecated. Use torch.bool");
         TORCH_CHECK_INDEX(item->sizes() == self.sizes().slice(axis, span), "The shape of the mask ",
                           item->sizes(), " at index ", axis,
                           " does not match the shape of the indexed tensor ", self.sizes());
@@ -113,17 +116,29 @@ Value put_where_masked(const Tensor& self, const IndexList& list, const Tensor& 
   return where(is_chosen, x.dtype() == DType::Bool ? x | y : x + y, x);
 }
 
-Value index_put(const Tensor& self, const IndexList& list, const Tensor& values, bool accumulate) {
-  TORCH_CHECK(values.scalar_type() == self.scalar_type(),
-              "Index put requires the source and destination dtypes match, got ",
-              self.scalar_type(), " for the destination and ", values.scalar_type(),
-              " for the source.");
-  if (Value whole = put_where_masked(self, list, values, accumulate)) return whole;
+Value index_put(Call& call, const Tensor& self, const IndexList& list, const Tensor& values,
+                bool accumulate) {
+  TORCH_CHECK(!list.empty(), "index_put: at least one index must be provided");
+  std::vector inputs{values};
+  for (const std::optional<Tensor> item : list) {
+    if (item && item->defined()) inputs.push_back(*item);
+  }
+  check_overlap(call, inputs);
+  const bool is_alike = values.scalar_type() == self.scalar_type();
+  if (Value whole = is_alike ? put_where_masked(self, list, values, accumulate) : Value())
+    return whole;
   const Subscript subscript(self, list);
   const Value x = read(self);
   Value updates = read(values);
   const int64_t rank = x.rank() - subscript.axes.size() + subscript.indices[0].rank();
   while (updates.rank() > rank && updates.size(0) == 1) updates = squeeze(updates, 0);
+  const Dims places = gathered_shape(x.shape(), subscript.axes, subscript.indices[0].shape());
+  TORCH_CHECK(at::is_expandable_to(to_sizes(updates.shape()), to_sizes(places)),
+              "shape mismatch: value tensor of shape ", values.sizes(),
+              " cannot be broadcast to indexing result of shape ", to_sizes(places));
+  TORCH_CHECK(is_alike, "Index put requires the source and destination dtypes match, got ",
+              self.scalar_type(), " for the destination and ", values.scalar_type(),
+              " for the source.");
   return scatter(accumulate ? Op::Add : Op::Select, x, subscript.axes, subscript.indices, updates);
 }
 
@@ -151,6 +166,9 @@ Value to_coordinates(V flat, IntArrayRef sizes) {
 }
 
 Value nonzero(Call& call, const Tensor& self) {
+  TORCH_CHECK(!call.output().defined() || call.dtype() == DType::S64,
+              "nonzero: Expected out tensor to have scalar type Long but got scalar type ",
+              call.output().scalar_type());
   const Tensor flat = to_tensor(nonzero_positions(read(self), self.numel()), call.device());
   const Tensor total =
       to_tensor(sum(convert(read(flat) >= 0, index_dtype(self.numel()))), call.device());
@@ -169,7 +187,8 @@ Value nonzero_static(V x, int64_t size, int64_t fill) {
                integer_scalar(fill, DType::S64));
 }
 
-Value masked_scatter(V x, V mask, V source) {
+Value masked_scatter(Call& call, V x, V mask, V source) {
+  at::assert_no_internal_overlap(call.output());
   TORCH_CHECK(mask.dtype() == DType::Bool,
               "masked_scatter_ only supports boolean masks, but got mask with dtype ",
               info(mask.dtype()).name);

@@ -19,8 +19,8 @@
 
 #include <cmath>
 
+#include "ir/build/matrix.h"
 #include "torch/ops/common.h"
-#include "torch/ops/matrix.h"
 
 namespace tpu::ops {
 namespace {
@@ -235,13 +235,12 @@ const OpFamily kLinalg([] {
             triangle == "U" || triangle == "u" ? adjoint(square_matrix(self)) : square_matrix(self);
         const Value half = lower_part(a, -1),
                     real_diagonal = upper_part(lower_part(convert(real_part(a), a.dtype())));
-        const Spectrum spectrum = eigenvectors(half + adjoint(half) + real_diagonal);
-        return Values{spectrum.values, want_vectors ? spectrum.left : Value()};
+        const Spectrum spectrum = eigenvectors(half + adjoint(half) + real_diagonal, want_vectors);
+        return Values{spectrum.values, spectrum.left};
       });
   structured<structured__linalg_svd>("_linalg_svd", [](V a, bool full, bool want_vectors) {
-    const Spectrum spectrum = singular_vectors(checked_matrix(a), full);
-    return want_vectors ? Values{spectrum.left, spectrum.values, adjoint(spectrum.right)}
-                        : Values{Value(), spectrum.values, Value()};
+    const Spectrum spectrum = singular_vectors(checked_matrix(a), want_vectors, full);
+    return Values{spectrum.left, spectrum.values, spectrum.right};
   });
   lower("linalg_matrix_exp",
         [](V a) { return a.numel() == 0 ? a : convert(exponential(square_matrix(a)), a.dtype()); });

@@ -1,4 +1,5 @@
 // Pooling over the last `kRank` axes. The index of a maximum counts within those axes, flattened.
+#include <ATen/Context.h>
 #include <ATen/native/Pool.h>
 #include <ATen/ops/adaptive_max_pool2d_backward_meta.h>
 #include <ATen/ops/adaptive_max_pool2d_meta.h>
@@ -135,6 +136,9 @@ Value max_pool_backward(Call& call, V grad, const Tensor& self, IntArrayRef size
 
 template <int kRank>
 Value max_unpool(Call& call, const Tensor& self, V indices, IntArrayRef sizes) {
+  // Where two indices are equal, either element may stay.
+  at::globalContext().alertNotDeterministic(kRank == 2 ? "max_unpooling2d_forward_out"
+                                                       : "max_unpooling3d_forward_out");
   const Value x = read(self);
   require_images(x, kRank);
   TORCH_CHECK(sizes.size() == kRank && std::ranges::min(sizes) >= 0, current_origin(), " expected ",

@@ -1,4 +1,6 @@
 // Uniform and normal numbers, and choices.
+#include <ATen/native/DistributionTemplates.h>
+
 #include "torch/ops/draw.h"
 
 namespace tpu::ops {
@@ -13,8 +15,10 @@ void uniform(Call& call, const Tensor& self, double from, double to, const Gener
               " > to=", to);
   const DType dtype = dtype_of(self);
   const Value unit = Draw(call, generator, self).uniform(dtype);
-  const Value low =
-      like(unit, is(dtype, kComplex) ? Scalar(c10::complex<double>(from, from)) : Scalar(from));
+  TORCH_CHECK(to - from <= largest(dtype), "uniform_ expects to-from to be at most the largest ",
+              self.scalar_type(), ", but got from=", from, " and to=", to);
+  const Value low = like(
+      unit, is(unit.dtype(), kComplex) ? Scalar(c10::complex<double>(from, from)) : Scalar(from));
   const Value x = convert(low + unit * like(unit, to - from), dtype);
   write(self, where(x == like(x, to), convert(low, dtype), x));
 }
@@ -34,10 +38,8 @@ void random_integers(Call& call, const Tensor& self, int64_t from, std::optional
   TORCH_CHECK(!to || from < *to, "random_ expects 'from' to be less than 'to', but got from=", from,
               " >= to=", *to);
   const int64_t last = to ? *to - 1 : largest_whole(dtype);
-  const int64_t least = is(dtype, kSigned) ? -largest_whole(dtype) - 1 : 0;
-  TORCH_CHECK(
-      from <= last && (is(dtype, kFloat) || (from >= least && last <= largest_whole(dtype))),
-      "random_: the range from ", from, " to ", last, " is out of bounds for ", self.scalar_type());
+  TORCH_CHECK(from <= last, "random_: from is out of bounds for ", self.scalar_type());
+  at::native::templates::check_from_to_in_range(from, last, self.dtype());
   // Zero stands for all 2^64. Small ranges take 32 bits, at a bias below 1 in 4096.
   const uint64_t range = static_cast<uint64_t>(last) - static_cast<uint64_t>(from) + 1;
   Draw draw(call, generator, self);
@@ -146,6 +148,8 @@ const OpFamily kRandom([] {
   });
   lower("randperm.generator_out", [](Call& call, int64_t size, const Generator& generator) {
     TORCH_CHECK(size >= 0, "n must be non-negative, got", size);
+    TORCH_CHECK(size - 1 <= largest_whole(call.dtype()), "randperm: n cannot be greater than ",
+                largest_whole(call.dtype()), " + 1 for ", call.output().scalar_type());
     return convert(sort(Draw(call, generator, Dims{size}).long_bits(), 0, false).indices,
                    call.dtype());
   });

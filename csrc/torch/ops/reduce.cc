@@ -96,6 +96,9 @@ Values moments(V self, Dimensions dims, const std::optional<Scalar>& correction,
               "std and var only support floating point and complex dtypes");
   const Value x = widen(self);
   const Dims axes = axes_of(x, dims);
+  const auto terms = static_cast<double>(product(select_axes(x.shape(), axes)));
+  if (terms <= correction.value_or(1).toDouble())
+    TORCH_WARN(current_origin(), "(): degrees of freedom is <= 0, so the result is not finite");
   const Value centre = mean(x, axes);
   const Value distance = abs(x - unreduce(centre, x, axes));
   const Value freedom = maximum(count(distance, axes) - like(distance, correction.value_or(1)), 0);

@@ -1,4 +1,6 @@
 // Gathers and scatters along one dimension, of whole slices or of single elements.
+#include <ATen/Context.h>
+#include <ATen/MemoryOverlap.h>
 #include <ATen/ops/gather_meta.h>
 #include <ATen/ops/index_add_meta.h>
 #include <ATen/ops/index_copy_meta.h>
@@ -96,7 +98,8 @@ Value reduce_into(const Into& into, V self, V source, std::string_view name, boo
                                  : total / terms;
 }
 
-Value fill_slices(V x, int64_t dim, V index, V fill) {
+Value fill_slices(Call& call, V x, int64_t dim, V index, V fill) {
+  check_overlap(call, call.argument(2).toTensor());
   TORCH_CHECK(fill.rank() == 0,
               "index_fill_ only supports a 0-dimensional value tensor, but got tensor with ",
               fill.rank(), " dimension(s).");
@@ -201,8 +204,10 @@ const OpFamily kScatter([] {
     return reduce_into(slices(dim, index), x, source, name, include_self);
   });
   lower("index_fill_.int_Tensor", fill_slices);
-  lower("index_fill_.int_Scalar", [](V x, int64_t dim, V index, const Scalar& fill) {
-    return fill_slices(x, dim, index, to_checked_value(fill, x.dtype()));
+  lower("index_fill_.int_Scalar", [](Call& call, V x, int64_t dim, V index, const Scalar& fill) {
+    TORCH_CHECK(!fill.isComplex() || is(wide(x.dtype()), kComplex),
+                "index_fill_(): Converting complex Scalar to non-complex type is not supported");
+    return fill_slices(call, x, dim, index, to_checked_value(fill, x.dtype()));
   });
 
   structured<structured_gather>("gather", [](V self, int64_t dim, V index) {
@@ -236,7 +241,10 @@ const OpFamily kScatter([] {
       });
 
   lower("take", [](V x, V index) { return gather(flatten(x), {0}, {flat_indices(x, index)}); });
-  lower("put_", [](V x, V index, V source, bool accumulate) {
+  lower("put_", [](Call& call, V x, V index, V source, bool accumulate) {
+    if (!accumulate) at::globalContext().alertNotDeterministic("put_");
+    at::assert_no_internal_overlap(call.output());
+    check_overlap(call, {call.argument(1).toTensor(), call.argument(2).toTensor()});
     return reshape(put(x, index, source, accumulate), x.shape());
   });
   lower("segment_reduce", segment_reduce);

@@ -26,9 +26,10 @@ Values order_statistic(V self, int64_t dim, bool keepdim, const Place& place) {
                     " to have non-zero size.");
   const Sorted sorted = sort(x, axis, false);
   const Value index = broadcast_to(place(sorted.values, axis), kept_shape(x, {axis}));
-  return {
-      keep_if(keepdim, self, axis, take_along(sorted.values, axis, index)),
-      keep_if(keepdim, self, axis, convert(take_along(sorted.indices, axis, index), DType::S64))};
+  // Where `place` does not read the sorted values, they are never gathered.
+  const Value source = take_along(sorted.indices, axis, index);
+  return {keep_if(keepdim, self, axis, take_along(x, axis, source)),
+          keep_if(keepdim, self, axis, convert(source, DType::S64))};
 }
 
 Values kth_value(V x, int64_t k, int64_t dim, bool keepdim) {
@@ -41,9 +42,9 @@ Values kth_value(V x, int64_t k, int64_t dim, bool keepdim) {
 
 template <bool kSkipNan>
 Values median(V x, int64_t dim, bool keepdim) {
-  return order_statistic(x, dim, keepdim, [](V sorted, int64_t axis) {
-    const Value numbers =
-        unsqueeze(sum(convert(~isnan(sorted), index_dtype(sorted.size(axis))), {axis}), axis);
+  return order_statistic(x, dim, keepdim, [&](V sorted, int64_t axis) {
+    const Value numbers = unsqueeze(
+        sum(convert(~isnan(at_least_1d(x)), index_dtype(sorted.size(axis))), {axis}), axis);
     const Value middle = maximum(numbers - 1, 0) / 2;
     return kSkipNan ? middle
                     : where(numbers < size_like(numbers, sorted.size(axis)), numbers, middle);
@@ -61,7 +62,13 @@ Value changes(V x, int64_t axis) {
   return (positions(x, axis) == 0) | (x != extend(x, axis, 1, -1, constant(0, x.dtype())));
 }
 
-Values mode(V x, int64_t dim, bool keepdim) {
+Values mode(Call& call, V x, int64_t dim, bool keepdim) {
+  for (const size_t i : {0, 1}) {
+    const DType expected = i == 0 ? x.dtype() : DType::S64;
+    TORCH_CHECK(!call.output(i).defined() || call.dtype(i) == expected,
+                "mode: expected scalar type ", info(expected).name, " but got ",
+                call.output(i).scalar_type(), " for ", i == 0 ? "values" : "indices");
+  }
   return order_statistic(x, dim, keepdim, [](V sorted, int64_t axis) {
     const Value index = positions(sorted, axis);
     const Value run = index - scan(Op::Max, where(changes(sorted, axis), index, 0), axis);
@@ -120,13 +127,24 @@ Tensor as_tensor(const c10::IValue& operand) {
                             : at::native::wrapped_scalar_tensor(operand.toScalar());
 }
 
-Value search(const Tensor& sequence, const c10::IValue& sought, bool narrow_result, bool right,
-             std::optional<std::string_view> side, V sorter) {
+Value search(Call& call, const Tensor& sequence, const c10::IValue& sought, bool narrow_result,
+             bool right, std::optional<std::string_view> side, V sorter) {
   TORCH_CHECK(!side || side == "right" || (side == "left" && !right),
               "torch.searchsorted(): side can only be 'left' or 'right', and 'left' contradicts "
               "right=True, but got ",
               *side);
   const Tensor values = as_tensor(sought);
+  TORCH_CHECK(values.dim() > 0 || sequence.dim() == 1,
+              "torch.searchsorted(): input value can be a scalar only when boundaries tensor "
+              "dimension is 1, but got ",
+              sequence.sizes());
+  const DType counter = narrow_result ? DType::S32 : DType::S64;
+  TORCH_CHECK(!call.output().defined() || call.dtype() == counter,
+              "torch.searchsorted(): output tensor's dtype is wrong: expected ", info(counter).name,
+              ", but got ", call.output().scalar_type());
+  if (!values.is_contiguous() || !sequence.is_contiguous()) {
+    TORCH_WARN_ONCE("torch.searchsorted(): a tensor is non-contiguous, which costs a copy of it");
+  }
   TORCH_CHECK(sequence.dim() == 1 || (sequence.dim() > 1 && values.dim() == sequence.dim() &&
                                       values.sizes().slice(0, values.dim() - 1) ==
                                           sequence.sizes().slice(0, values.dim() - 1)),
@@ -136,22 +154,23 @@ Value search(const Tensor& sequence, const c10::IValue& sought, bool narrow_resu
   const DType dtype = to_dtype(at::result_type(sequence, values));
   Value sorted = read(sequence, dtype);
   if (sorter) {
-    TORCH_CHECK(sorter.dtype() == DType::S64 && sorter.shape() == sorted.shape(),
-                "torch.searchsorted(): sorter must be a tensor of long dtype with the sizes of the "
-                "boundaries, ",
-                sequence.sizes());
+    TORCH_CHECK(sorter.shape() == sorted.shape(),
+                "torch.searchsorted(): boundary and sorter must have the same size, but got ",
+                sequence.sizes(), " and ", to_sizes(sorter.shape()));
+    TORCH_CHECK(sorter.dtype() == DType::S64,
+                "torch.searchsorted(): sorter must be a tensor of long dtype, but got ",
+                info(sorter.dtype()).name);
     sorted = take_along(sorted, sorted.rank() - 1,
                         checked_index(sorter, sorted.size(-1), Negative::Invalid));
   }
-  return convert(search_sorted(sorted, read(values, dtype), right || side == "right"),
-                 narrow_result ? DType::S32 : DType::S64);
+  return convert(search_sorted(sorted, read(values, dtype), right || side == "right"), counter);
 }
 
-Value bucketize(const c10::IValue& values, const Tensor& boundaries, bool narrow_result,
+Value bucketize(Call& call, const c10::IValue& values, const Tensor& boundaries, bool narrow_result,
                 bool right) {
   TORCH_CHECK(boundaries.dim() == 1, "boundaries tensor must be 1 dimension, but got dim(",
               boundaries.dim(), ")");
-  return search(boundaries, values, narrow_result, right, std::nullopt, {});
+  return search(call, boundaries, values, narrow_result, right, std::nullopt, {});
 }
 
 Value isin(const c10::IValue& given_elements, const c10::IValue& given_tests, bool /*unique*/,

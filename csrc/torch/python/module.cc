@@ -9,6 +9,7 @@
 #include "runtime/runtime.h"
 #include "torch/device/generator.h"
 #include "torch/device/guard.h"
+#include "torch/device/lapack.h"
 #include "torch/dispatch/recording.h"
 #include "torch/dispatch/registration.h"
 #include "torch/python/bindings.h"
@@ -38,7 +39,7 @@ void register_backend(std::map<std::string, std::string> plugins,
     Runtime::get().groups.find(collective.group)->carry(collective, dtype, operand, result);
   };
   Runtime::get().platforms.install({std::move(plugins),
-                                    cpu_kernels::handlers(carry),
+                                    cpu_kernels::handlers(carry, device::call_lapack),
                                     {std::move(pallas_command), std::move(pallas_files)}});
   Runtime::get().diagnostics.reports.set_listener(tell_python);
   runtime::identify_recorders_with(device::identify_recorder);
@@ -136,7 +137,7 @@ PYBIND11_MODULE(TPU_MODULE, module) {
   bind_planner(module);
   module.def("cache_bytes", unlocked(settings::cache_bytes));
   module.def("register_backend", register_backend);
-  module.def("refuse_other_layouts", device::refuse_other_layouts);
+  module.def("register_other_layouts", device::register_other_layouts);
   module.def("shut_down", unlocked(shut_down));
   module.def("cache_directory", [] {
     return without_lock([] { return settings::cache_directory().value_or("").string(); });

@@ -63,15 +63,32 @@ Tensor extract(const Tensor& view) {
 // Up to here, fetching too much costs less than running a program to pick the view.
 constexpr size_t kSmallBytes = 256 << 10;
 
+// And up to here, it costs less than picking many times.
+constexpr size_t kMostKeptBytes = 16 << 20;
+constexpr int64_t kManyPicks = 256;
+
+bool should_pick(const Tensor& view, const ir::Value& stored) {
+  thread_local std::weak_ptr<ir::Resource> latest;
+  thread_local int64_t picks = 0;
+  const size_t whole = view.storage().nbytes();
+  if (whole <= std::max(kSmallBytes, 2 * view.nbytes())) return false;
+  if (!stored || whole > kMostKeptBytes) return true;
+  const auto& resource = stored->as<ir::attr::Data>().resource;
+  picks = latest.lock() == resource ? picks + 1 : 0;
+  latest = resource;
+  return picks < kManyPicks;
+}
+
 // A loop over the elements of a tensor reads one storage again and again, so the latest is kept.
-Tensor bytes_of(const ir::Value& stored, size_t count) {
+Tensor bytes_of(const ir::Value& stored, size_t count, size_t wanted) {
   thread_local std::weak_ptr<ir::Resource> latest;
   thread_local Tensor latest_bytes;
   const auto& resource = stored->as<ir::attr::Data>().resource;
   if (latest.lock() == resource && latest_bytes.nbytes() == count) return latest_bytes;
   Tensor bytes = at::detail::empty_cpu({static_cast<int64_t>(count)}, c10::kByte);
   runtime::download(stored, bytes.mutable_data_ptr());
-  if (count <= kSmallBytes) std::tie(latest, latest_bytes) = std::tie(resource, bytes);
+  if (count <= kSmallBytes || count > 2 * wanted)
+    std::tie(latest, latest_bytes) = std::tie(resource, bytes);
   return bytes;
 }
 
@@ -79,7 +96,7 @@ Tensor bytes_of(const ir::Value& stored, size_t count) {
 Tensor mirror(const Tensor& source, const ir::Value& stored) {
   const size_t count = source.storage().nbytes();
   const Tensor memory =
-      stored ? bytes_of(stored, count)
+      stored ? bytes_of(stored, count, source.nbytes())
              : Tensor(at::detail::empty_cpu({static_cast<int64_t>(count)}, c10::kByte)).zero_();
   Tensor host = at::detail::empty_cpu({0}, source.scalar_type());
   host.unsafeGetTensorImpl()->set_storage_keep_dtype(memory.storage());
@@ -98,11 +115,8 @@ void raise_errors(const Tensor& source, const ir::Value& stored, uint64_t before
 
 void download(const Tensor& source, const Tensor& destination,
               uint64_t before_read = runtime::Launch::latest_number()) {
-  if (source.storage().nbytes() > std::max(kSmallBytes, 2 * source.nbytes())) {
-    download(extract(source), destination, before_read);
-    return;
-  }
   const ir::Value stored = finished_value(source);
+  if (should_pick(source, stored)) return download(extract(source), destination, before_read);
   raise_errors(source, stored, before_read);
   if (stored && covers_storage(source) && same_layout(source, destination)) {
     runtime::download(stored, destination.mutable_data_ptr());
@@ -173,7 +187,7 @@ Tensor copy_from_and_resize(const Tensor& source, const Tensor& destination) {
 }
 
 c10::Scalar local_scalar(const Tensor& self) {
-  TORCH_CHECK(self.numel() > 0, "cannot read a number from an empty tensor");
+  TORCH_CHECK(self.numel() > 0, "Empty tensor not supported: it has no number to read");
   const Tensor host = at::detail::empty_cpu({}, self.scalar_type());
   copy_from(self.dim() == 0 ? self : self.as_strided({}, {}), host, false);
   return host.item();

@@ -169,7 +169,7 @@ def _lazy_init() -> None:
     if _prepared:
         return
     _prepared = True
-    _C.refuse_other_layouts()
+    _C.register_other_layouts()
     optimizer_hooks.install()
     known = _C.setting_names()
     for name in os.environ:

@@ -86,6 +86,14 @@ PATCHES = (
         calls={"associative_scan": 5},
     ),
     Patch(
+        module="torch.nested._internal.ops",
+        versions=_TORCH,
+        reason="Attention over jagged tensors finds no kernel but CUDA's, and fails.",
+        function="torch.attention:attend_to_jagged_tensors",
+        test="ops/test_jagged.py::test_attention",
+        calls={"jagged_scaled_dot_product_attention": 8},
+    ),
+    Patch(
         module="torch.nn.attention.varlen",
         versions=("2.13.0", _TORCH[1]),
         reason="varlen_attn_out calls an op that only CUDA has.",

@@ -10,6 +10,7 @@
 #include "platform/cpu/kernel_calls.h"
 #include "platform/cpu/kernels/problems.h"
 #include "platform/cpu/kernels/ragged.h"
+#include "platform/cpu/kernels/scan.h"
 #include "platform/cpu/kernels/sort.h"
 
 namespace tpu::cpu_kernels {
@@ -182,6 +183,11 @@ void sort(const Call& in) {
   sort_positions(in[0].as<uint64_t>(), in[0].size(0), in[0].size(1), in.result().as<int32_t>());
 }
 
+void scan(const Call& in) {
+  scan_middle_axis(static_cast<ir::Op>(in.setting(1)), in.dtype(0), in[0].shape(), in[0].data,
+                   in.result().data);
+}
+
 void update_in_place(const Call& in) {
   const Buffer whole = in.result(), part = in[1];
   const int64_t element =
@@ -210,6 +216,16 @@ void scatter_in_place(const Call& in) {
 
 // XLA gives a handler no state of its own.
 Carrier carry = nullptr;
+Lapack solve = nullptr;
+
+void call_lapack(const Call& in) {
+  std::vector<Operand> operands;
+  operands.reserve(in.count());
+  for (int64_t i = 0; i < in.count(); ++i) operands.push_back({in[i].data, in[i].shape()});
+  solve({static_cast<ir::attr::Linalg::Kind>(in.setting(1)), in.flag(2), in.flag(3), in.flag(4),
+         in.flag(5), in.flag(6), in.flag(7)},
+        in.dtype(0), operands, {in.result().data, in.result().shape()});
+}
 
 void carry_collective(const Call& in) {
   const auto dtype = in.dtype(0);
@@ -258,7 +274,8 @@ std::pair<std::string_view, void*> entry(platform::CpuKernel kernel) {
 
 }  // namespace
 
-std::map<std::string_view, void*> handlers(Carrier carrier) {
+std::map<std::string_view, void*> handlers(Carrier carrier, Lapack lapack) {
+  solve = lapack;
   carry = carrier;
   using enum platform::CpuKernel;
   return {entry<matmul>(Matmul),
@@ -268,6 +285,8 @@ std::map<std::string_view, void*> handlers(Carrier carrier) {
           entry<attend_to_pages>(AttendToPages),
           entry<packed_matmul>(PackedMatmul),
           entry<sort>(Sort),
+          entry<scan>(Scan),
+          entry<call_lapack>(platform::CpuKernel::Lapack),
           entry<scatter_in_place>(ScatterInPlace),
           entry<update_in_place>(UpdateInPlace),
           entry<carry_collective>(Collective)};
