@@ -51,7 +51,7 @@ def test_a_cpu_program_never_starts_the_runtime_even_with_bad_settings(tmp_path)
 
 
 def test_platform_off_registers_nothing():
-    script = "import torch; print(hasattr(torch, 'tpu'), torch.accelerator.current_accelerator())"
+    script = "import torch; print(hasattr(torch, 'tpu'), torch.accelerator.current_accelerator(True))"
     assert run_python(script, TORCH_TPU_PLATFORM=" OFF").stdout == "False None\n"
 
 
@@ -171,7 +171,7 @@ def test_pickles_of_the_first_release_still_load(platform):
     script = r"""
     import pickle, torch
     for module, name, now in [
-        ("_device", "_DeviceProperties", "_api.device"),
+        ("_device", "_DeviceProperties", "_api.hardware"),
         ("_execution", "EagerMode", "_api.execution"),
         ("_memory", "empty_cache", "_api.memory"),
         ("_planner.api", "plan", "_api.planner"),
@@ -181,7 +181,7 @@ def test_pickles_of_the_first_release_still_load(platform):
         ("_streams", "Stream", "_api.streams"),
     ]:
         loaded = pickle.loads(f"ctorch_tpu.{module}\n{name}\n.".encode())
-        assert loaded.__module__ == f"torch_tpu.{now}"
+        assert loaded.__module__ == f"torch_tpu.{now}", loaded.__module__
         assert pickle.loads(pickle.dumps(loaded)) is loaded
     """
     run_python(script, TORCH_TPU_PLATFORM=platform)

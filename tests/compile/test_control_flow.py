@@ -260,6 +260,7 @@ def test_associative_scan(mode, reverse, compiler):
     assert grown["bytes_to_host"] == 0
 
 
+@pytest.mark.skipif(torch.__version__ >= "2.15", reason="Its CPU takes that mode too.")
 def test_the_cpu_still_refuses_the_pointwise_mode():
     with pytest.raises(ValueError, match="pointwise"):
         associative_scan(torch.add, torch.ones(3), 0)

@@ -54,7 +54,7 @@ def without_overlap(x):
 
 def saved(x, **options):
     torch.save(x, file := io.BytesIO(), **options)
-    return torch.load(io.BytesIO(file.getvalue()))
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=not options)
 
 
 RELOADS = {

@@ -40,7 +40,11 @@ def test_a_capture_runs_nothing_and_a_replay_sees_what_was_changed_in_place():
     assert (grown["executions"], grown["programs"], grown["bytes_to_host"]) == (1, 0, 0)
 
 
-@pytest.mark.parametrize("options", [{"capturable": True}, {"fused": True}])
+# Newer torch demands the flag of every accelerator, as it always has of CUDA.
+FUSED = {"fused": True, "capturable": torch.__version__ >= "2.15"}
+
+
+@pytest.mark.parametrize("options", [{"capturable": True}, FUSED])
 def test_a_training_step_of_a_language_model(options):
     batches = [tiny_models.tokens(2, 9).to("tpu") for _ in range(4)]
     ids, mask = batches[0].clone(), (torch.arange(9) < torch.tensor([[9], [6]])).to("tpu")

@@ -28,14 +28,15 @@ def tensors(device):
     }
 
 
+# Torch 2.16 reads its legacy format only without weights_only.
 def saved(value, path, load=(), **options):
     torch.save(value, path, **options)
-    return torch.load(path, **dict(load))
+    return torch.load(path, weights_only=not options, **dict(load))
 
 
 def in_memory(value, **options):
     torch.save(value, file := io.BytesIO(), **options)
-    return torch.load(io.BytesIO(file.getvalue()))
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=not options)
 
 
 def packaged(value, path):
@@ -152,6 +153,7 @@ if __name__ == "__main__":
     assert "spawn" in run_python(script).stderr
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "save"), reason="Torch 2.16 removed TorchScript.")
 def test_a_traced_model_follows_its_input_and_survives_saving():
     model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.ReLU()).eval()
 

@@ -1,5 +1,6 @@
 // Tensors of PyTorch's own qint8, quint8 and qint32 are stored, moved and viewed.
 #include <ATen/ops/empty.h>
+#include <ATen/ops/empty_like.h>
 #include <ATen/ops/empty_quantized.h>
 #include <ATen/quantized/QTensorImpl.h>
 #include <ATen/quantized/Quantizer.h>
@@ -33,8 +34,7 @@ Tensor& copy(Tensor& self, const Tensor& source, bool /*non_blocking*/) {
 }
 
 Tensor clone(const Tensor& self, std::optional<c10::MemoryFormat> format) {
-  if (format == c10::MemoryFormat::Preserve) format = self.suggest_memory_format();
-  return at::empty_quantized(self.sizes(), self, self.options(), format).copy_(self);
+  return at::empty_like(self, {}, format).copy_(self);
 }
 
 }  // namespace

@@ -76,7 +76,7 @@ class _ByParameter(Optimizer):
                 raise TypeError(f"{type(self).__name__} got an unexpected argument {name!r}")
             if name == "differentiable" and value:
                 raise NotImplementedError("a step is not differentiable; use torch.optim for that")
-        super().__init__(**hyperparameters | {"grad_scale": None, "found_inf": None} | keywords)
+        super().__init__(**hyperparameters | {"grad_scale": None, "found_inf": None} | keywords)  # type: ignore[arg-type]
         self._kept = kept
 
     def init_param_group(self, params: Mapping[str, Tensor] | torch.nn.Module) -> ParamGroup:

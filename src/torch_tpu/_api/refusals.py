@@ -11,6 +11,7 @@ WITHOUT_MEANING = {
         ["clock_rate", "memory_usage", "power_draw", "temperature", "utilization"], _NO_SENSORS
     ),
     **dict.fromkeys(["MemPool", "change_current_allocator", "use_mem_pool"], _NO_POOLS),
+    "list_gpu_processes": "a chip belongs to one process at a time",
     "get_gencode_flags": "programs are compiled when they run, for the device at hand",
     "get_stream_from_external": "PJRT shares no streams with other libraries",
 }

@@ -35,6 +35,8 @@ def _warn(patch: Patch, error: Exception) -> None:
         version = importlib.metadata.version(patch.library)
         if patch.is_new and Version(version) < Version(oldest):
             return
+        if patch.is_retired and Version(version).release > Version(newest).release:
+            return
     except (importlib.metadata.PackageNotFoundError, TypeError, ValueError):
         version = "an unknown version"
     expected = oldest if oldest == newest else f"{oldest} to {newest}"

@@ -20,6 +20,8 @@ class Patch(NamedTuple):
     calls: Mapping[str, int] = {}
     # Older versions lack the feature, so there nothing is lost and nothing is said.
     is_new: bool = False
+    # The same holds for newer versions.
+    is_retired: bool = False
     # The module whose import turns it on.
     wanted_by: str = "torch"
 
@@ -200,7 +202,8 @@ PATCHES = (
     ),
     Patch(
         module="torch.jit",
-        versions=_TORCH,
+        versions=(_TORCH[0], "2.15.0"),
+        is_retired=True,
         reason="An error that a read raises during torch.jit.save leaves the file cut short.",
         function="torch.saving:protect_programs",
         test="runtime/test_deferred_errors.py::test_an_error_leaves_the_last_checkpoint_whole",

@@ -64,4 +64,4 @@ class TpuProfilerConfig(torch._C._profiler._ExperimentalConfig):
         options = _C.profile_options(*levels, list(advanced.items()))
         # csrc/torch/device/profiler.cc reads this.
         fields = [field.hex() for field in (os.fsencode(folder), os.fsencode(worker), options)]
-        super().__init__(custom_profiler_config=":".join(["torch_tpu", *fields]))  # type: ignore[call-arg]
+        super().__init__(custom_profiler_config=":".join(["torch_tpu", *fields]))

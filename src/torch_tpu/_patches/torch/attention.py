@@ -38,7 +38,7 @@ def attend_to_jagged_tensors(module: Any) -> None:
         output = torch.ops.aten._flash_attention_forward(
             *rows, query.offsets(), key.offsets(), 0, 0, dropout_p, is_causal, False, scale=scale
         )[0]
-        return nested_tensor.nested_view_from_values_offsets(  # type: ignore[no-untyped-call]
+        return nested_tensor.nested_view_from_values_offsets(
             output, query.offsets(), 1, query._maybe_min_seqlen, query._maybe_max_seqlen
         ).transpose(1, 2)
 

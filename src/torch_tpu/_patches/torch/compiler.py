@@ -83,7 +83,8 @@ def allow_flex_attention(module: Any) -> None:
             return ops.flex_attention(*inputs, *rest, **named)
 
     ops.flex_attention.py_impl(keys.PrivateUse1)(functools.partial(kernel, "forward"))
-    ops.flex_attention.py_impl(keys.AutocastPrivateUse1)(autocast)
+    if keys.AutocastPrivateUse1 not in ops.flex_attention.py_kernels:  # Newer torch has its own.
+        ops.flex_attention.py_impl(keys.AutocastPrivateUse1)(autocast)
     ops.flex_attention_backward.py_impl(keys.PrivateUse1)(functools.partial(kernel, "backward"))
     ops.flex_attention_backward.fallthrough(keys.AutocastPrivateUse1)
 
