@@ -20,6 +20,8 @@ RECIPES = {"llama": llama3.llama3_debugmodel, "experts": deepseek_v3.deepseek_v3
 
 def recipe():
     asked = json.loads(os.environ["RECIPE"])
+    # A recipe refuses this degree until its attention has been transformed.
+    context = asked["parallelism"].pop("context_parallel_degree", 1)
     parallelism = ParallelismConfig(**asked["parallelism"])
     config = RECIPES[asked["model"]](
         asked["length"], parallelism=parallelism, attn_backend=asked["attention"]
@@ -37,7 +39,8 @@ def recipe():
     config.checkpointer = CheckpointManager.Config(
         initial_load_path=asked.get("start"), load_only="start" in asked
     )
-    if parallelism.context_parallel_degree == 1:
+    if context == 1:
         return config
+    config.parallelism.context_parallel_degree = context
     transform = ContextParallelTransform(inner_attention_map=ACROSS_THE_CONTEXT)
     return apply_transforms(config, [transform])

@@ -149,6 +149,14 @@ PATCHES = (
         calls={"_batch_p2p": 2},
     ),
     Patch(
+        module="torch.distributed.pipelining.stage",
+        versions=_TORCH,
+        reason="With pipeline_per_edge_p2p, which torchtitan sets, a pipeline demands split_group.",
+        function="torch.distributed:share_one_group_between_stages",
+        test="collectives/test_torchtitan.py::test_losses_match_one_rank_and_compiling_ends",
+        needs=("_PipelineStageBase",),
+    ),
+    Patch(
         module="torch.distributed.tensor",
         versions=_TORCH,
         reason="DTensor has no rule for the fused attention of other devices than CUDA.",

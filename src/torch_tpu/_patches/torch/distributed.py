@@ -84,3 +84,16 @@ def batch_messages(module: Any) -> None:
         return module.dist.batch_isend_irecv(p2p_ops) if is_ours else post(p2p_ops, desc)
 
     module._batch_p2p = as_one_batch
+
+
+def share_one_group_between_stages(module: Any) -> None:
+    """A device has one queue, so a send and a receive that cross must lie in one batch."""
+    create = module._PipelineStageBase.__init__
+
+    @functools.wraps(create)
+    def with_one_group(self: Any, *args: Any, **kwargs: Any) -> None:
+        create(self, *args, **kwargs)
+        if str(self.device).startswith("tpu"):
+            self.p2p_per_edge = False
+
+    module._PipelineStageBase.__init__ = with_one_group
