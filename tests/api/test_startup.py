@@ -51,7 +51,9 @@ def test_a_cpu_program_never_starts_the_runtime_even_with_bad_settings(tmp_path)
 
 
 def test_platform_off_registers_nothing():
-    script = "import torch; print(hasattr(torch, 'tpu'), torch.accelerator.current_accelerator(True))"
+    script = (
+        "import torch; print(hasattr(torch, 'tpu'), torch.accelerator.current_accelerator(True))"
+    )
     assert run_python(script, TORCH_TPU_PLATFORM=" OFF").stdout == "False None\n"
 
 
