@@ -19,12 +19,8 @@ def pooling_gradient(pool: Callable[[Tensor], Tensor]) -> Callable[[Tensor, Tens
 
 
 OPS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
-    "cumsum": lambda x, index: x.cumsum(0),
-    "cummax": lambda x, index: x.cummax(0).indices,
     "logcumsumexp": lambda x, index: x.logcumsumexp(0),
     "sort": lambda x, index: x.sort().indices,
-    "topk(50)": lambda x, index: x.topk(50).indices,
-    "median": lambda x, index: x.median(),
     "unique": lambda x, index: index.unique(),
     "scatter_add": lambda x, index: x.scatter_add(0, index, x),
     "scatter_reduce": lambda x, index: x.scatter_reduce(0, index, x, "amax"),

@@ -45,6 +45,11 @@ ENTRIES = {
         [2, 3],
         [4, 5],
     ),
+    "The size of a matrix whose singular values or eigenvalues are sought": (
+        lambda _: lambda n: torch.linalg.svdvals(ones(n, n)),
+        [8, 9, 10],
+        [11, 12],
+    ),
     "The length of a Fourier transform": (
         lambda _: lambda n: torch.fft.rfft(ones(n)),
         [8, 9, 10],
@@ -107,6 +112,7 @@ def test_the_manual_has_every_refusal_of_the_padding_rules():
         "run",
         "padded_reshape",
         "padded_fft",
+        "padded_linalg",
         "padded_convolution",
         "padded_attention",
         "padded_ragged_matmul",

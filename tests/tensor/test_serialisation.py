@@ -31,7 +31,7 @@ def tensors(device):
 # Torch 2.16 reads its legacy format only without weights_only.
 def saved(value, path, load=(), **options):
     torch.save(value, path, **options)
-    return torch.load(path, weights_only=not options, **dict(load))
+    return torch.load(path, **{"weights_only": not options} | dict(load))
 
 
 def in_memory(value, **options):

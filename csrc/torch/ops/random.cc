@@ -148,8 +148,10 @@ const OpFamily kRandom([] {
   });
   lower("randperm.generator_out", [](Call& call, int64_t size, const Generator& generator) {
     TORCH_CHECK(size >= 0, "n must be non-negative, got", size);
-    TORCH_CHECK(size - 1 <= largest_whole(call.dtype()), "randperm: n cannot be greater than ",
-                largest_whole(call.dtype()), " + 1 for ", call.output().scalar_type());
+    // PyTorch lets bfloat16 round.
+    TORCH_CHECK(call.dtype() == DType::BF16 || size - 1 <= largest_whole(call.dtype()),
+                "randperm: n cannot be greater than ", largest_whole(call.dtype()), " + 1 for ",
+                call.output().scalar_type());
     return convert(sort(Draw(call, generator, Dims{size}).long_bits(), 0, false).indices,
                    call.dtype());
   });
