@@ -19,9 +19,10 @@ QUICK_CODE := --xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=f
 # `make test-slow` not. The longest come first.
 ABOUT_RECORDING := $(addprefix tests/,platform/test_posing.py ops/test_conformance.py \
   $(patsubst %,ops/test_%.py,attention paged_attention random recurrent rare_ops_and_sizes) \
-  $(patsubst %,ops/test_%.py,sparse jagged linalg) \
+  $(patsubst %,ops/test_%.py,sparse jagged linalg errors_and_fallback errors_as_on_the_cpu) \
   models/test_mixtures_of_experts.py models/test_padding_free.py platform/test_tpu_text.py \
-  runtime/test_deferred_errors.py compile patches shapes tensor quantized pallas graphs blocks)
+  runtime/test_deferred_errors.py compile patches shapes tensor quantized pallas graphs blocks \
+  api diagnostics)
 # torchvision does not import beside the torch of .venv, so `make test-newest` runs these.
 VISION := tests/clients/test_vision.py
 

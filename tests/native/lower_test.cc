@@ -2,6 +2,7 @@
 #include <set>
 
 #include "ir/build/math.h"
+#include "ir/build/matrix.h"
 #include "ir/build/packed_matmul.h"
 #include "ir/build/paged_attention.h"
 #include "ir/verify.h"
@@ -77,6 +78,15 @@ TEST(a_top_k_sorts_little) {
   const Value sorted = sort(input({10'000}), 0, true).values;
   EXPECT(After("expand-top-k", narrow(sorted, 0, 0, 4)).largest(Op::Sort) <= 200);
   EXPECT(After("expand-top-k", narrow(sorted, 0, 1, 4)).largest(Op::Sort) == 10'000);
+}
+
+TEST(a_factorisation_is_one_call_or_a_loop_for_each_block) {
+  const Value factor = matrix::cholesky(input({256, 256}));
+  EXPECT(After("call-lapack", factor).count(Op::Kernel) == 1);
+  const After blocks("expand-linalg", factor);
+  EXPECT(blocks.count(Op::Loop) == 3 && blocks.count(Op::Matmul) == 1);
+  const Value unpivoted = matrix::Lu::of(input({4, 4}), false).factors;
+  EXPECT(After("call-lapack", unpivoted).count(Op::Linalg) == 1);
 }
 
 TEST(updates_become_dynamic) {

@@ -11,7 +11,7 @@ SAMPLES = 2
 OTHERS = {"one_in": 40, "seed": 20}
 VERIFIED = {"one_in": 8, "seed": 4}
 # Those of them that `make test` has time for.
-QUICK = {"one_in": 3, "seed": 1}
+QUICK = {"one_in": 6, "seed": 1}
 
 
 def is_chosen(check, one_in, seed):
