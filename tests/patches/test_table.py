@@ -18,20 +18,26 @@ from torch_tpu import _patches
 from torch_tpu._patches.table import PATCHES, Patch
 
 TESTS = pathlib.Path(__file__).parents[1]
-each_row = pytest.mark.parametrize("patch", PATCHES, ids=lambda patch: patch.module)
 
 
+def version_of(library):
+    return Version(Version(importlib.metadata.version(library)).base_version)
+
+
+CURRENT = [
+    x for x in PATCHES if not x.is_retired or version_of(x.library) <= Version(x.versions[1])
+]
+each_row = pytest.mark.parametrize("patch", CURRENT, ids=lambda patch: patch.module)
 # Only the environments of `make test-newest` have torchvision.
 INSTALLED = [
-    x for x in PATCHES if x.library != "torchvision" or importlib.util.find_spec(x.library)
+    x for x in CURRENT if x.library != "torchvision" or importlib.util.find_spec(x.library)
 ]
 
 
 @pytest.mark.parametrize("patch", INSTALLED, ids=lambda patch: patch.module)
 def test_a_row_is_for_the_installed_version_and_names_a_test(patch):
-    installed = Version(Version(importlib.metadata.version(patch.library)).base_version)
     oldest, newest = map(Version, patch.versions)
-    assert oldest <= installed <= newest
+    assert oldest <= version_of(patch.library) <= newest
     file, name = patch.test.split("::")
     assert re.search(rf"^(def )?{name}\b", (TESTS / file).read_text(), re.MULTILINE)
 
