@@ -26,8 +26,8 @@ ABOUT_RECORDING := $(addprefix tests/,platform/test_posing.py ops/test_conforman
 # torchvision does not import beside the torch of .venv, so `make test-newest` runs these.
 VISION := tests/clients/test_vision.py
 
-.PHONY: setup demo serve test test-slow test-newest test-pytorch test-titan verify-gpu conformance compat fuzz replay sanitize lint format bench \
-  bench-serving bench-quantized wheel test-packages clean
+.PHONY: setup demo serve test test-slow test-newest test-pytorch test-transformers test-titan verify-gpu \
+  conformance compat fuzz replay sanitize lint format bench bench-serving bench-quantized wheel test-packages clean
 
 setup: build/installed .venv/libtpu
 
@@ -111,8 +111,8 @@ conformance: setup
 	PYTHONPATH=tests $(BIN)/python -m conformance --jobs $(JOBS) \
 	  $(if $(ONLY),--again all -- "$$ONLY",--page docs/coverage.md)
 
-test-pytorch: setup
-	PYTHONPATH=tests $(BIN)/python -m upstream --jobs $(JOBS)
+test-pytorch test-transformers: test-%: setup
+	PYTHONPATH=tests $(BIN)/python -m upstream $* --jobs $(JOBS)
 
 build/gpu/ready: requirements-gpu.txt | .venv/ready
 	$(call layered_environment,.venv)

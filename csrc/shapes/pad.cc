@@ -58,11 +58,11 @@ class Padder {
       case Op::Slice:
         return padded_slice();
       case Op::Update:
-        return padded_update();
+        return write_at(site_at_offsets(shape_of(1)));
       case Op::DynamicSlice:
-        return padded_dynamic_slice();
+        return read_at(moving_site(shape_));
       case Op::DynamicUpdate:
-        return padded_dynamic_update();
+        return write_at(moving_site(shape_of(1)));
       case Op::Concat:
         return padded_concat();
       case Op::Reverse:
@@ -266,61 +266,51 @@ class Padder {
     return partial;
   }
 
-  // XLA shifts a window that overhangs the end. Make room, so that a padded one never does.
-  Value with_room(const Value& x, const Dims& part, const Dims& start, const Dims& axes) const {
-    Dims room = x.shape();
-    for (const int64_t axis : axes) {
-      if (!is_symbol(part[axis])) continue;
-      const int64_t furthest = is_symbol(start[axis]) ? room[axis] : start[axis];
-      room[axis] = std::max(room[axis], furthest + axes_.capacity(part[axis]));
-    }
-    return resize(x, room);
-  }
-
-  Value window(const Value& x, const Dims& start, const Dims& shape) const {
-    return any_symbol(start) ? dynamic_slice(x, axes_.values(start), shape)
-                             : slice(x, start, shape);
-  }
-
-  Value padded_slice() const {
-    const Dims start = symbols_.offsets(position_);
-    const Dims partial = partial_axes(shape_of(0), shape_, start);
-    const Value whole =
-        with_room(axes_.compact(in_[0], shape_of(0), partial), shape_, start, partial);
-    return axes_.spread(window(whole, start, axes_.capacities(shape_)), shape_, partial);
-  }
-
-  // Writes the second operand into `whole`, which is compact and has room along `partial`.
-  Value overwrite(const Value& whole, const Values& start, const Dims& partial) const {
-    const Dims part_shape = shape_of(1);
-    Value part = axes_.compact(in_[1], part_shape, partial);
-    // The padding of the part must leave what lies beneath it.
-    for (const int64_t axis : partial) {
-      if (!is_symbol(part_shape[axis])) continue;
-      const Value inside = iota(part.shape(), axis, DType::S32) < axes_.value(part_shape[axis]);
-      part = where(inside, part, dynamic_slice(whole, start, part.shape()));
-    }
-    const Value updated = dynamic_update(whole, part, start);
-    return axes_.spread(resize(updated, axes_.capacities(shape_)), shape_, partial);
-  }
-
-  Value padded_update() const {
-    const Dims start = symbols_.offsets(position_);
-    const Dims partial = partial_axes(shape_, shape_of(1), start);
-    const Value whole =
-        with_room(axes_.compact(in_[0], shape_, partial), shape_of(1), start, partial);
-    return overwrite(whole, axes_.values(start), partial);
-  }
-
-  // A window whose start is known only when the program runs.
-  struct MovingWindow {
+  // Where a padded window lies. XLA would shift one that overhangs the end, so `roomy` has room
+  // for it at `start`. That is the whole with zeros after it or, to spare a copy of a large whole,
+  // only the region of the window's size at `origin`.
+  struct Site {
     Dims partial;
     Value whole;
+    Values origin;
+    Value roomy;
     Values start;
   };
 
+  // No start is further than `furthest`, where a symbol may be anywhere.
+  Site site_of(const Dims& part, const Dims& partial, const Values& start,
+               const Dims& furthest) const {
+    const Value whole = axes_.compact(in_[0], shape_of(0), partial);
+    const Dims window = axes_.capacities(part);
+    Dims room = whole.shape(), room_in_region = window;
+    bool fits = true;
+    for (const int64_t axis : partial) {
+      if (!is_symbol(part[axis])) continue;
+      const int64_t last = is_symbol(furthest[axis]) ? room[axis] : furthest[axis];
+      room[axis] = std::max(room[axis], last + window[axis]);
+      if (room[axis] > whole.size(axis)) room_in_region[axis] *= 2;
+      fits = fits && window[axis] <= whole.size(axis);
+    }
+    if (!fits || room == whole.shape() || 2 * product(room_in_region) > product(room))
+      return {partial, whole, {}, resize(whole, room), start};
+    Values origin = start, shift(start.size(), constant(0, start[0].dtype()));
+    for (const int64_t axis : partial) {
+      if (room_in_region[axis] == window[axis]) continue;
+      const Value last = integer_constant(whole.size(axis) - window[axis], start[axis].dtype());
+      origin[axis] = minimum(start[axis], last);
+      shift[axis] = start[axis] - origin[axis];
+    }
+    const Value region = dynamic_slice(whole, origin, window);
+    return {partial, whole, origin, resize(region, room_in_region), shift};
+  }
+
+  Site site_at_offsets(const Dims& part) const {
+    const Dims start = symbols_.offsets(position_);
+    return site_of(part, partial_axes(shape_of(0), part, start), axes_.values(start), start);
+  }
+
   // The start is the last operands. XLA would make the window fit the padding, not the elements.
-  MovingWindow moving_window(const Dims& part) const {
+  Site moving_site(const Dims& part) const {
     const Dims whole = shape_of(0);
     const Dims partial = partial_axes(whole, part, Dims(whole.size(), 0));
     Values start = in_.slice(in_.size() - whole.size(), in_.size());
@@ -329,17 +319,34 @@ class Padder {
           convert(axes_.value(whole[axis]) - axes_.value(part[axis]), start[axis].dtype());
       start[axis] = minimum(start[axis], last);
     }
-    return {partial, with_room(axes_.compact(in_[0], whole, partial), part, whole, partial), start};
+    return site_of(part, partial, start, whole);
   }
 
-  Value padded_dynamic_slice() const {
-    const auto [partial, whole, start] = moving_window(shape_);
-    return axes_.spread(dynamic_slice(whole, start, axes_.capacities(shape_)), shape_, partial);
+  Value read_at(const Site& site) const {
+    return axes_.spread(dynamic_slice(site.roomy, site.start, axes_.capacities(shape_)), shape_,
+                        site.partial);
   }
 
-  Value padded_dynamic_update() const {
-    const auto [partial, whole, start] = moving_window(shape_of(1));
-    return overwrite(whole, start, partial);
+  Value padded_slice() const {
+    const Dims start = symbols_.offsets(position_);
+    const Site site = site_at_offsets(shape_);
+    if (any_symbol(start) || !site.origin.empty()) return read_at(site);
+    return axes_.spread(slice(site.roomy, start, axes_.capacities(shape_)), shape_, site.partial);
+  }
+
+  Value write_at(const Site& site) const {
+    const Dims part_shape = shape_of(1);
+    Value part = axes_.compact(in_[1], part_shape, site.partial);
+    // The padding of the part must leave what lies beneath it.
+    for (const int64_t axis : site.partial) {
+      if (!is_symbol(part_shape[axis])) continue;
+      const Value inside = iota(part.shape(), axis, DType::S32) < axes_.value(part_shape[axis]);
+      part = where(inside, part, dynamic_slice(site.roomy, site.start, part.shape()));
+    }
+    Value updated = dynamic_update(site.roomy, part, site.start);
+    if (!site.origin.empty())
+      updated = dynamic_update(site.whole, resize(updated, part.shape()), site.origin);
+    return axes_.spread(resize(updated, axes_.capacities(shape_)), shape_, site.partial);
   }
 
   // For parts whose count varies, as the results of a loop do. All take the same step.

@@ -4,6 +4,7 @@ Programs run at several sizes, so that all but the first are padded, with the pa
 NaN and extreme integers after every op. They must agree with the CPU and with exact programs.
 """
 
+import functools
 import io
 import math
 import random
@@ -237,6 +238,31 @@ def test_random_programs(seed, unverified):
 @pytest.mark.parametrize("seed", range(4, 300))
 def test_many_random_programs(seed, unverified):
     check_random_program(seed)
+
+
+def test_a_small_window_anywhere_in_a_large_tensor():
+    def program(device, x, start, rows, columns):
+        x[start : start + rows, -columns:] = 2 * x[-rows:, start : start + columns] + 1
+        return x
+
+    with padding("poisoned"), counting() as grown:
+        for size, start, rows, columns in [
+            *[(200, 7, 3, 4), (230, 11, 5, 2), (256, 250, 6, 6), (256, 0, 9, 3)],
+            *[(255, 244, 11, 5), (256, 241, 2, 15), (250, 240, 1, 1)],
+        ]:
+            at = functools.partial(program, start=start, rows=rows, columns=columns)
+            compare(at, torch.randn(size, size), **EXACT)
+    assert grown["padded_executions"] >= 5
+
+
+def test_a_loop_of_small_padded_writes_goes_many_turns_to_a_launch():
+    for length, width in ((2000, 5), (1900, 4)):
+        x, rows = torch.zeros(length, width, device="tpu"), torch.rand(400, width).to("tpu")
+        with counting() as grown:
+            for i in range(400):
+                x[i * 7 % length : i * 7 % length + width - 2] = rows[i]
+            x.cpu()
+    assert grown["padded_executions"] == 1 and grown["launches"] < 200
 
 
 def test_sorting_keeps_nan_and_infinity_ahead_of_the_padding():

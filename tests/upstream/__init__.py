@@ -1,1 +1,1 @@
-"""Runs PyTorch's own device-generic tests, which are downloaded and never kept here."""
+"""Runs PyTorch's and Transformers' own tests, which are downloaded and never kept here."""

@@ -1,4 +1,7 @@
 import hashlib
+import importlib.metadata
+import subprocess
+import sys
 import tarfile
 import urllib.request
 import zipfile
@@ -27,4 +30,18 @@ def pytorchs_tests(folder):
     ):
         inner.extractall(folder, filter="data")
     (folder / "unpacked").touch()
+    return tests
+
+
+def transformers_tests(folder):
+    """Gives the folder of the test files of the release that is installed."""
+    version = importlib.metadata.version("transformers")
+    tests = folder / f"transformers-{version}/tests"
+    if not (tests / "unpacked").exists():
+        download = [sys.executable, "-m", "pip", "download", "--quiet", f"--dest={folder}"]
+        download += ["--no-deps", "--no-binary=transformers", "--no-build-isolation"]
+        subprocess.run([*download, f"transformers=={version}"], check=True)
+        with tarfile.open(folder / f"transformers-{version}.tar.gz") as sdist:
+            sdist.extractall(folder, [x for x in sdist if "/tests/" in x.name], filter="data")
+        (tests / "unpacked").touch()
     return tests

@@ -10,14 +10,43 @@
 namespace tpu::cpu_kernels {
 namespace {
 
+template <class Beats>
+struct Extreme {
+  template <class T>
+  T operator()(T a, T b) const {
+    return std::isnan(b) || Beats()(b, a) ? b : a;
+  }
+};
+
+template <class Total, class T, class Combine>
+void scan_row(const T* from, T* to, int64_t length, Combine combine) {
+  Total total = to[0] = from[0];
+  for (int64_t i = 1; i < length; ++i) to[i] = total = combine(total, Total(from[i]));
+}
+
+// Most stretches of a long row leave its extreme as it is, which vectors find out at once.
+template <class Total, class T, class Beats>
+void scan_row(const T* from, T* to, int64_t length, Extreme<Beats> combine) {
+  constexpr int64_t kStretch = 32;
+  T best = from[0];
+  int64_t at = 0;
+  for (; at + kStretch <= length; at += kStretch) {
+    int changes = 0;
+    for (int64_t i = 0; i < kStretch; ++i)
+      changes |= std::isnan(from[at + i]) | Beats()(from[at + i], best);
+    if (changes == 0) {
+      std::fill_n(to + at, kStretch, best);
+      continue;
+    }
+    for (int64_t i = at; i < at + kStretch; ++i) to[i] = best = combine(best, from[i]);
+  }
+  for (; at < length; ++at) to[at] = best = combine(best, from[at]);
+}
+
 template <class Total, class T, class Combine>
 void scan(const ir::Dims& shape, const T* x, T* result, Combine combine) {
   constexpr int64_t kTaskElements = 1 << 15;
   const int64_t outer = shape[0], length = shape[1], inner = shape[2];
-  const auto along_row = [&](const T* from, T* to) {
-    Total total = to[0] = from[0];
-    for (int64_t i = 1; i < length; ++i) to[i] = total = combine(total, Total(from[i]));
-  };
   const auto along_columns = [&](const T* from, T* to) {
     std::vector<Total> totals(from, from + inner);
     std::copy_n(from, inner, to);
@@ -29,7 +58,7 @@ void scan(const ir::Dims& shape, const T* x, T* result, Combine combine) {
   const int64_t size = length * inner, count = kTaskElements / size + 1;
   parallel_for((outer + count - 1) / count, [&](int64_t task) {
     for (int64_t i = task * count; i < std::min(outer, (task + 1) * count); ++i)
-      inner == 1 ? along_row(x + i * size, result + i * size)
+      inner == 1 ? scan_row<Total>(x + i * size, result + i * size, length, combine)
                  : along_columns(x + i * size, result + i * size);
   });
 }
@@ -41,14 +70,8 @@ void scan_with(ir::Op combiner, const ir::Dims& shape, const void* from, void* t
   auto* result = static_cast<T*>(to);
   if (combiner == ir::Op::Add) return scan<Total>(shape, x, result, std::plus());
   if (combiner == ir::Op::Mul) return scan<Total>(shape, x, result, std::multiplies());
-  const auto extreme = [&](auto beats) {
-    scan<T>(shape, x, result, [&](T a, T b) {
-      if (std::isnan(b)) [[unlikely]]
-        return b;
-      return beats(b, a) ? b : a;
-    });
-  };
-  combiner == ir::Op::Max ? extreme(std::greater()) : extreme(std::less());
+  if (combiner == ir::Op::Max) return scan<T>(shape, x, result, Extreme<std::greater<>>());
+  scan<T>(shape, x, result, Extreme<std::less<>>());
 }
 
 }  // namespace

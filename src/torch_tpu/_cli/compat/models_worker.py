@@ -4,6 +4,7 @@ import fnmatch
 import functools
 import importlib
 import importlib.util
+import itertools
 import logging
 import sys
 import warnings
@@ -34,13 +35,14 @@ def prepare(case: str) -> tuple[Subject, Results]:
     for make, ways_to_call in _library(library).attempts(name):
         try:
             model = make()
-            choices = list(ways_to_call(model))
+            choices = ways_to_call(model)
+            first = next(choices, None)
         except Exception as error:
             errors.append(error)
             continue
-        if not choices:
+        if first is None:
             raise ValueError("it takes none of the usual inputs")
-        for inputs in choices:
+        for inputs in itertools.chain([first], choices):
             try:
                 subject = Subject(model, inputs)
                 return subject, subject.run_all_that_the_cpu_can()

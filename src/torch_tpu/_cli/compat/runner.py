@@ -3,6 +3,7 @@
 import concurrent.futures
 import contextlib
 import dataclasses
+import itertools
 import json
 import os
 import pathlib
@@ -92,6 +93,16 @@ class _Worker:
         self._process.wait()
 
 
+def _shares(cases: list[str], jobs: int) -> list[list[str]]:
+    """The tests of a class mostly compile the same programs, so they go to one worker if there
+    are enough classes to go round."""
+    by_class = itertools.groupby(cases, lambda case: case.rpartition("::")[0] or case)
+    runs = [list(run) for _, run in by_class]
+    if max(map(len, runs), default=0) * 4 * jobs > len(cases):
+        runs = [[case] for case in cases]
+    return [[case for run in runs[job::jobs] for case in run] for job in range(jobs)]
+
+
 @dataclasses.dataclass
 class Runner:
     command: list[str]
@@ -164,8 +175,8 @@ class Runner:
                     sys.stderr.write(f"[{next(numbers)}/{len(left)}] {case}: {outcome.status}\n")
 
                 shares = [
-                    pool.submit(self._work, left[job::jobs], record, None if job else first)
-                    for job in range(jobs)
+                    pool.submit(self._work, share, record, None if job else first)
+                    for job, share in enumerate(_shares(left, jobs))
                 ]
                 for share in shares:
                     share.result()

@@ -71,6 +71,16 @@ def _shrunk(config: Any, layers: int | None, widths: dict[int, int] | None, unse
     return type(config)(**settings | changes)
 
 
+def small_config(
+    name: str, layers: int | None = 2, narrow: bool = True, unset: Any = _UNSET
+) -> Any:
+    config = hf.CONFIG_MAPPING[name]()
+    widths: dict[int, int] = {}
+    for part in _parts(config):
+        widths = shrink.narrower_widths(part) | widths
+    return _shrunk(config, layers, widths if narrow else None, unset)
+
+
 def _find(config: Any, *names: str, default: Any) -> Any:
     return next(
         (part[name] for name in names for part in _parts(config) if part.get(name)), default
@@ -104,7 +114,7 @@ def _media(config: Any) -> dict[str, list[torch.Tensor]]:
     return {name: [torch.randn(_BATCH, *each) for each in all_] for name, all_ in shapes.items()}
 
 
-def _inputs(model: Any) -> Iterator[dict[str, Any]]:
+def ways_to_call(model: Any) -> Iterator[dict[str, Any]]:
     accepted = inspect.signature(model.forward).parameters
     tokens = torch.randint(4, 24, (_BATCH, _LENGTH))
     mask = torch.ones_like(tokens)
@@ -140,11 +150,7 @@ def attempts(name: str) -> Iterator[tuple[Callable[[], Any], Callable[[Any], Ite
     """Ways to build the model, the smallest first, each with ways to call it."""
 
     def make(model_class: Any, layers: int | None, narrow: bool, unset: Any) -> Any:
-        config = hf.CONFIG_MAPPING[name]()
-        widths: dict[int, int] = {}
-        for part in _parts(config):
-            widths = shrink.narrower_widths(part) | widths
-        config = _shrunk(config, layers, widths if narrow else None, unset)
+        config = small_config(name, layers, narrow, unset)
         if not isinstance(config, model_class.config_class):
             config = config.get_text_config()
         return subject.build(lambda: model_class._from_config(config))
@@ -157,4 +163,4 @@ def attempts(name: str) -> Iterator[tuple[Callable[[], Any], Callable[[Any], Ite
         (None, True, _UNSET),
     ):
         for model_class in _classes(name):
-            yield functools.partial(make, model_class, *way), _inputs
+            yield functools.partial(make, model_class, *way), ways_to_call

@@ -5,10 +5,12 @@ import inspect
 import re
 import zlib
 
+from torch.testing._internal import common_methods_invocations as database
 from torch.testing._internal import common_mkldnn
 
 # The tests are older than the helpers of our torch.
 common_mkldnn.bf32_on_and_off = common_mkldnn.reduced_f32_on_and_off
+database.binary_ufuncs_and_refs = database.binary_ufuncs
 
 CLASSES = {"cpu": "CPU", "tpu": "(?:PRIVATEUSE1|TPU)"}
 
