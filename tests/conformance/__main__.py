@@ -85,9 +85,8 @@ def main():
     options = parser.parse_args()
     options.results.mkdir(parents=True, exist_ok=True)
     if "verify" in options.passes and not importlib.util.find_spec("libtpu"):
-        print("WARNING: without libtpu, nothing is compiled for a TPU and no page is written.")
+        print("WARNING: without libtpu, nothing is compiled for a TPU.")
         options.passes.remove("verify")
-        options.page = None
 
     tally = collections.Counter()
     for name in options.passes:

@@ -29,6 +29,16 @@ FORMS = {
     "extreme": "NaN and infinity",
     "errors": "Types of exceptions",
 }
+VERIFIED = """\
+**Verified** counts the checks of which three samples also matched with `TORCH_TPU_CPU_KERNELS=0` and
+optimised code, and were compiled for `v6e-1`. None was run on a TPU. The compiler refused these. They
+run on the CPU platform; a TPU only emulates float64 and complex numbers, and not for every op.
+
+{}"""
+NOT_VERIFIED = """\
+This run had no libtpu, so it compiled nothing for a TPU. A TPU only emulates float64 and complex
+numbers, and not for every op: its compiler refuses the FFTs in float64.
+[Accelerators](accelerators.md) says what has been compiled for one."""
 
 
 def table(header, rows):
@@ -86,7 +96,8 @@ def summary(run, verify):
         for label, belongs in groups.items()
     ]
     header = ["", "Checks", "Match", "Match on the device", "By accuracy", "Wrong", "Verified"]
-    return table(header, rows)
+    columns = len(header) if verify else -1
+    return table(header[:columns], [row[:columns] for row in rows])
 
 
 def label_of(check):
@@ -138,6 +149,7 @@ def ops_by_kind():
 
 
 def render(run, verify):
+    refused = by_entry(verify, lambda o: o.status == "refused")
     return TEMPLATE.read_text().format(
         version=torch.__version__.partition("+")[0],
         summary=summary(run, verify),
@@ -145,7 +157,7 @@ def render(run, verify):
             exceptions.AS_ACCURATE, 100, initial_indent="  ", subsequent_indent="  "
         ),
         missed=entry_table(by_entry(run, lambda o: o.status not in ("pass", "empty"))),
-        refused=entry_table(by_entry(verify, lambda o: o.status == "refused")),
+        verified=VERIFIED.format(entry_table(refused)) if verify else NOT_VERIFIED,
         entries_on_host=names(by_entry(run, lambda o: o.on_host)),
         **ops_by_kind(),
     )

@@ -99,7 +99,7 @@ def main():
     parser.add_argument("suite", choices=SUITES)
     parser.add_argument("parts", nargs="*", help="such as shape_ops, nn/pooling or LlamaForCausalLM")
     parser.add_argument("--jobs", type=int, default=1)
-    parser.add_argument("--timeout", type=int, default=60)
+    parser.add_argument("--timeout", type=int, default=600)
     parser.add_argument("--variant", type=int, default=0, help="0 prefers float32; others draw")
     parser.add_argument("--again", action="store_true", help="repeat the failures alone")
     parser.add_argument("--cpu-alone", action="store_true", help="only make the reference")

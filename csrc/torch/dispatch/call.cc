@@ -79,8 +79,8 @@ void Call::define_output(size_t index, c10::IntArrayRef sizes, c10::IntArrayRef 
     return;
   }
   const at::Tensor& given = output(index);
-  TORCH_CHECK(given.scalar_type() == type, op_, ": Expected out tensor to have dtype ", type,
-              ", but got ", given.scalar_type(), " instead");
+  TORCH_CHECK(given.scalar_type() == type, op_, ": Expected out tensor to have dtype ",
+              c10::scalarTypeToTypeMeta(type), ", but got ", given.dtype(), " instead");
   if (form_ == Form::InPlace) {
     TORCH_CHECK(given.sizes() == sizes, op_, ": output with shape ", given.sizes(),
                 " doesn't match the broadcast shape ", sizes);

@@ -115,6 +115,31 @@ Value logit_backward(V grad, V x, std::optional<double> eps) {
 Value sum_along(V x, int64_t axis) { return unreduce(sum(x, {axis}), x, {axis}); }
 Value shifted_to_zero(V x, int64_t axis) { return x - unreduce(amax(x, {axis}), x, {axis}); }
 
+Value softmax(V x, int64_t dim) {
+  const Value weights = exp(shifted_to_zero(float_operand(x), axis_of(x, dim)));
+  return weights / sum_along(weights, axis_of(x, dim));
+}
+
+Value softmax_backward(V grad, V output, int64_t dim) {
+  const Value g = float_operand(grad), y = float_operand(output);
+  return y * (g - sum_along(g * y, axis_of(g, dim)));
+}
+
+// For scores of attention, a mask of type 0 is [queries, keys] and one of type 1 [batch, keys].
+Value masked_softmax(V x, V mask, std::optional<int64_t> dim, std::optional<int64_t> type) {
+  TORCH_CHECK(mask.dtype() == DType::Bool, "Mask should be a boolean tensor");
+  TORCH_CHECK(type && *type >= 0 && *type <= 2, "Mask Type should be 0 (src_mask), ",
+              "1 (src_key_padding_mask), or 2 (default_mask)");
+  const Dims axes = x.rank() == 4 && mask.rank() == 2 && type != 2 ? Dims{type == 0 ? 2 : 0, 3}
+                                                                   : all_axes(x.rank());
+  Dims wanted;
+  for (const int64_t axis : axes) wanted.push_back(x.size(axis));
+  TORCH_CHECK(mask.shape() == wanted, "_masked_softmax expected a mask of sizes ", to_sizes(wanted),
+              ", but got ", to_sizes(mask.shape()));
+  const Value kept = where(broadcast(mask, x.shape(), axes), lowest(x.dtype()), x);
+  return convert(softmax(kept, dim.value_or(-1)), x.dtype());
+}
+
 const OpFamily kActivation([] {
   pointwise<SameDtype>("relu", [](V x) {
     TORCH_CHECK(x.dtype() != DType::Bool, "Boolean inputs not supported for relu");
@@ -202,20 +227,19 @@ const OpFamily kActivation([] {
   });
   arithmetic<Promoted>("log_sigmoid_backward", [](V grad, V x) { return grad * sigmoid(-x); });
 
-  structured<structured__softmax>("_softmax", [](V x, int64_t dim) {
-    const Value weights = exp(shifted_to_zero(float_operand(x), axis_of(x, dim)));
-    return weights / sum_along(weights, axis_of(x, dim));
-  });
+  structured<structured__softmax>("_softmax", softmax);
   structured<structured__log_softmax>("_log_softmax", [](V x, int64_t dim) {
     const int64_t axis = axis_of(x, dim);
     const Value shifted = shifted_to_zero(float_operand(x), axis);
     return shifted - unreduce(log(sum(exp(shifted), {axis})), shifted, {axis});
   });
-  structured<structured__softmax_backward_data>(
-      "_softmax_backward_data", [](V grad, V output, int64_t dim) {
-        const Value g = float_operand(grad), y = float_operand(output);
-        return y * (g - sum_along(g * y, axis_of(g, dim)));
-      });
+  structured<structured__softmax_backward_data>("_softmax_backward_data", softmax_backward);
+  lower("_masked_softmax", masked_softmax);
+  lower("_masked_softmax_backward", [](V grad, V output, V mask, std::optional<int64_t> dim) {
+    const Value y = where(mask, 0, output);
+    return convert(where(mask, 0, softmax_backward(where(mask, 0, grad), y, dim.value_or(-1))),
+                   grad.dtype());
+  });
   structured<structured__log_softmax_backward_data>(
       "_log_softmax_backward_data", [](V grad, V output, int64_t dim) {
         const Value g = float_operand(grad);

@@ -105,7 +105,7 @@ Value bessel_i(V self) {
   for (int k = is_double ? 24 : 12; k > 0; --k) {
     far = 1 + far * (((2 * k - 1) * (2 * k - 1) - 4 * kOrder) / (8.0 * k)) / x;
   }
-  far = far / sqrt(2 * pi * x);
+  far = far / std::sqrt(2 * pi) / sqrt(x);
   const Value size = where(x < (is_double ? 18 : 8), kScaled ? near * exp(-x) : near,
                            kScaled ? far : far * exp(x));
   return kOrder == 0 ? size : where(self < 0, -size, size);

@@ -22,6 +22,7 @@
 #include <ATen/ops/nextafter_meta.h>
 #include <ATen/ops/pow_meta.h>
 #include <ATen/ops/remainder_meta.h>
+#include <ATen/ops/result_type.h>
 #include <ATen/ops/special_xlog1py_meta.h>
 #include <ATen/ops/sub_meta.h>
 #include <ATen/ops/xlogy_meta.h>
@@ -205,8 +206,9 @@ const OpFamily kBinary([] {
 
   arithmetic<structured_pow_Tensor_Tensor>("pow.Tensor_Tensor", power);
   arithmetic<structured_pow_Tensor_Scalar>("pow.Tensor_Scalar", power_of_number);
-  structured<structured_pow_Scalar>("pow.Scalar", [](Call& call, const Scalar& base, V exponent) {
-    return power(to_value(base, wide(call.dtype())), convert(exponent, wide(call.dtype())));
+  structured<structured_pow_Scalar>("pow.Scalar", [](const Scalar& base, const Tensor& exponent) {
+    const DType dtype = wide(to_dtype(at::result_type(base, exponent)));
+    return power(to_value(base, dtype), convert(read(exponent), dtype));
   });
 
   arithmetic<structured_addcmul>("addcmul",

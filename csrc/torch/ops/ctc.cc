@@ -18,7 +18,7 @@ class Lattice {
           const c10::IValue& given_lengths, int64_t blank) {
     const std::vector<int64_t> times = lengths_of(given_times), lengths = lengths_of(given_lengths);
     TORCH_CHECK(log_probs.rank() == 3 && log_probs.numel() > 0,
-                "log_probs must be a non-empty tensor of 3 dimensions, but got sizes ",
+                "log_probs tensor must not be empty, and must have 3 dimensions, but got sizes ",
                 to_sizes(log_probs.shape()));
     const int64_t batch = log_probs.size(1), classes = log_probs.size(2);
     TORCH_CHECK(blank >= 0 && blank < classes, "blank must be in label range");

@@ -42,10 +42,14 @@ enum Mode : uint8_t { kSum, kMean, kMax };
 Values embedding_bag(V table, V indices, V offsets, bool /*by_frequency*/, int64_t mode,
                      bool /*sparse*/, V weights, bool ends_with_total, int64_t padding_row) {
   require_index_dtype(offsets);
-  TORCH_CHECK(
-      indices.rank() == 1 && offsets.rank() == 1 && (!ends_with_total || offsets.numel() > 0),
-      "embedding_bag expected vectors of indices and offsets, but got sizes ",
-      to_sizes(indices.shape()), " and ", to_sizes(offsets.shape()));
+  TORCH_CHECK(indices.rank() == 1, "embedding_bag: input has to be a 1D or 2D Tensor, and 1D ",
+              "beside offsets, but got sizes ", to_sizes(indices.shape()));
+  TORCH_CHECK(offsets.rank() == 1 && (!ends_with_total || offsets.numel() > 0),
+              "embedding_bag: offsets has to be a 1D Tensor, with a last offset if that is "
+              "included, but got sizes ",
+              to_sizes(offsets.shape()));
+  TORCH_CHECK(table.rank() == 2, "embedding_bag: weight has to be a 2D Tensor, but got sizes ",
+              to_sizes(table.shape()));
   TORCH_CHECK(!weights || (mode == kSum && weights.dtype() == table.dtype() &&
                            weights.shape() == indices.shape()),
               "embedding_bag: per_sample_weights need mode='sum', the dtype of the weight and the "

@@ -165,10 +165,14 @@ Value to_coordinates(V flat, IntArrayRef sizes) {
   return convert(concat(coordinates, 1), DType::S64);
 }
 
-Value nonzero(Call& call, const Tensor& self) {
-  TORCH_CHECK(!call.output().defined() || call.dtype() == DType::S64,
-              "nonzero: Expected out tensor to have scalar type Long but got scalar type ",
+void require_long_output(const Call& call) {
+  TORCH_CHECK(!call.output().defined() || call.dtype() == DType::S64, current_origin(),
+              ": Expected out tensor to have scalar type Long but got scalar type ",
               call.output().scalar_type());
+}
+
+Value nonzero(Call& call, const Tensor& self) {
+  require_long_output(call);
   const Tensor flat = to_tensor(nonzero_positions(read(self), self.numel()), call.device());
   const Tensor total =
       to_tensor(sum(convert(read(flat) >= 0, index_dtype(self.numel()))), call.device());
@@ -180,8 +184,9 @@ Value nonzero(Call& call, const Tensor& self) {
   return rows;
 }
 
-Value nonzero_static(V x, int64_t size, int64_t fill) {
+Value nonzero_static(Call& call, V x, int64_t size, int64_t fill) {
   TORCH_CHECK(size >= 0, "nonzero_static: 'size' must be an non-negative integer");
+  require_long_output(call);
   const Value flat = nonzero_positions(x, size);
   return where(unsqueeze(flat >= 0, 1), to_coordinates(flat, to_sizes(x.shape())),
                integer_scalar(fill, DType::S64));

@@ -22,8 +22,15 @@ Dims last_sizes(V x, int64_t count) { return x.shape().slice(x.rank() - count, x
 
 void require_images(V x, int64_t rank) {
   TORCH_CHECK((x.rank() == rank + 1 || x.rank() == rank + 2) && !last_sizes(x, rank).contains(0),
-              current_origin(), " expected a ", rank + 1, "D or ", rank + 2,
+              current_origin(), ": Expected a ", rank + 1, "D or ", rank + 2,
               "D tensor with no empty spatial dimension, but got sizes ", to_sizes(x.shape()));
+}
+
+// `sizes` are those of the pooled axes.
+void require_pooled(V y, V x, const Dims& sizes) {
+  const Dims shape = with_last(x.shape(), sizes);
+  TORCH_CHECK(y.shape() == shape, current_origin(), ": Expected a tensor of dimensions ",
+              to_sizes(shape), ", like the result of pooling, but got ", to_sizes(y.shape()));
 }
 
 Slides windows(V x, int64_t rank, IntArrayRef size, IntArrayRef stride, IntArrayRef padding,
@@ -35,8 +42,8 @@ Slides windows(V x, int64_t rank, IntArrayRef size, IntArrayRef stride, IntArray
             nth(padding, i)};
     const int64_t length = x.size(i - rank);
     TORCH_CHECK(s.size > 0 && s.stride > 0 && s.dilation > 0, current_origin(),
-                ": kernel size, stride and dilation should be greater than zero, but got ", size,
-                ", ", stride, " and ", dilation);
+                ": kernel size, dilation and stride must be greater than zero, but got ", size,
+                ", ", dilation, " and ", stride);
     TORCH_CHECK(s.low <= s.size / 2,
                 "pad should be at most half of kernel size, but got pad=", s.low,
                 " and kernel_size=", s.size);
@@ -67,7 +74,7 @@ Values max_pool(Call& call, const Tensor& self, IntArrayRef size, IntArrayRef st
                 IntArrayRef padding, IntArrayRef dilation, bool ceil_mode) {
   const Value x = read(self);
   const Slides slides = windows(x, kRank, size, stride, padding, dilation, ceil_mode);
-  TORCH_CHECK(x.size(-kRank - 1) > 0, current_origin(), " expected channels, but got sizes ",
+  TORCH_CHECK(x.size(-kRank - 1) > 0, current_origin(), ": Expected channels, but got sizes ",
               self.sizes());
   const Value greatest = pool(Op::Max, x, slides);
   plan_image(call, 0, self, greatest.shape(), self.scalar_type());
@@ -106,8 +113,12 @@ Value max_pool_backward(Call& call, V grad, const Tensor& self, IntArrayRef size
   const Value x = read(self);
   const Slides slides = windows(x, kRank, size, stride, padding, dilation, ceil_mode);
   plan_image(call, 0, self, x.shape(), self.scalar_type());
-  Dims overlaps;
-  for (const Slide& s : slides) overlaps.push_back((s.span() + s.stride - 1) / s.stride);
+  Dims overlaps, outputs;
+  for (const Slide& s : slides) {
+    overlaps.push_back((s.span() + s.stride - 1) / s.stride);
+    outputs.push_back(s.positions(x.size(outputs.size() - kRank)));
+  }
+  for (V y : {grad, indices}) require_pooled(y, x, outputs);
   if (product(overlaps) > kMostOverlaps) return scatter_gradient<kRank>(grad, x, indices);
 
   // What each input finds in the window that is `steps` before the last one to reach it.
@@ -212,6 +223,12 @@ template <int kRank>
 Value adaptive_average_pool_backward(Call& call, V grad, const Tensor& self) {
   const Value x = read(self);
   require_images(x, kRank);
+  TORCH_CHECK(grad.rank() == x.rank(), current_origin(), ": Expected dimensions ", x.rank(),
+              " for grad_output, but got dimensions ", grad.rank());
+  TORCH_CHECK(!last_sizes(grad, kRank).contains(0), current_origin(),
+              ": Expected grad_output to have non-zero size for non-batch dimensions, but got ",
+              to_sizes(grad.shape()));
+  require_pooled(grad, x, last_sizes(grad, kRank));
   plan_image(call, 0, self, x.shape(), self.scalar_type());
   return apply_taps_transposed(widen(grad), last_sizes(x, kRank), adaptive_averages(x.dtype()));
 }
@@ -246,7 +263,7 @@ Values fractional_max_pool(V self, IntArrayRef size, IntArrayRef outputs, V samp
   const Value x = self.rank() == kRank + 1 ? unsqueeze(self, 0) : self;
   TORCH_CHECK(samples.rank() == 3 && samples.dtype() == x.dtype() && samples.size(0) >= x.size(0) &&
                   samples.size(1) == x.size(1) && samples.size(2) == kRank,
-              current_origin(), " expected _random_samples of sizes [", x.size(0), ", ", x.size(1),
+              current_origin(), ": Expect _random_samples of sizes [", x.size(0), ", ", x.size(1),
               ", ", kRank, "] and of the input's dtype, but got ", to_sizes(samples.shape()));
   return separable_max(x, kRank, [&](V y, int64_t i, int64_t axis) {
     // The samples for two dimensions list the width first.
@@ -268,8 +285,12 @@ Values fractional_max_pool(V self, IntArrayRef size, IntArrayRef outputs, V samp
 }
 
 template <int kRank>
-Value fractional_max_pool_backward(V grad, V x, IntArrayRef /*size*/, IntArrayRef /*outputs*/,
+Value fractional_max_pool_backward(V grad, V x, IntArrayRef /*size*/, IntArrayRef outputs,
                                    V indices) {
+  require_images(x, kRank);
+  TORCH_CHECK(grad.shape() == with_last(x.shape(), to_dims(outputs)), current_origin(),
+              ": gradOutput sizes unexpected: ", to_sizes(grad.shape()), " for outputs of ",
+              outputs);
   return scatter_gradient<kRank>(grad, x, indices);
 }
 

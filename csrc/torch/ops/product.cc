@@ -46,6 +46,10 @@ Value multiply_add_as(V addend, V a, V b, c10::ScalarType type, const Scalar& be
 Value dot(V a, V b) {
   TORCH_CHECK(a.rank() == 1 && b.rank() == 1, "1D tensors expected, but got ", a.rank(), "D and ",
               b.rank(), "D tensors");
+  TORCH_CHECK(a.dtype() == b.dtype(), "dot : expected both vectors to have same dtype, but found ",
+              info(a.dtype()).name, " and ", info(b.dtype()).name);
+  TORCH_CHECK(a.numel() == b.numel(), "inconsistent tensor size, expected two vectors of one ",
+              "length, but got ", a.numel(), " and ", b.numel(), " elements");
   return convert(reshape(times(unsqueeze(a, 0), unsqueeze(b, 1)), {}), a.dtype());
 }
 

@@ -153,9 +153,14 @@ struct Segments {
 };
 
 Value segment_reduce(V data, std::string_view name, V lengths, V indices, V offsets, int64_t dim,
-                     bool /*unsafe*/, const std::optional<Scalar>& initial) {
+                     bool unsafe, const std::optional<Scalar>& initial) {
   TORCH_CHECK(!indices, "segment_reduce(): indices based reduction is not supported yet.");
   const Segments segments(data, lengths, offsets, dim);
+  if (lengths && !offsets && !unsafe && lengths.numel() > 0) {
+    const Value covered = sum(lengths, {segments.axis});
+    check((covered != size_like(covered, data.size(segments.axis))) | (amin(lengths) < 0),
+          {Violation::IndexOutOfRange});
+  }
   const Value x = floating(data);
   const Op combiner = combiner_named(name);
   const Value total =
@@ -175,10 +180,11 @@ Value segment_reduce_backward(V grad, V output, V data, std::string_view name, V
   Value result = segments.unfold(widen(grad));
   if (name == "mean") result = result / maximum(among(constant(1, x.dtype())), 1);
   if (name == "prod") {
-    const Value others =
-        segments.unfold(segments.fold(Op::Mul, like(x, initial.value_or(1)), where(x == 0, 1, x)));
-    result =
-        result * where(among(x == 0) > convert(x == 0, x.dtype()), 0, others / where(x == 0, 1, x));
+    // Neither zero nor NaN can be divided out of a product.
+    const Value factor = where((x == 0) | isnan(x), 1, x);
+    const Value all = segments.unfold(segments.fold(Op::Mul, like(x, initial.value_or(1)), factor));
+    const auto elsewhere = [&](V found) { return among(found) > convert(found, x.dtype()); };
+    result = result * where(elsewhere(isnan(x)), NAN, where(elsewhere(x == 0), 0, all / factor));
   } else if (combiner_named(name) != Op::Add) {
     const Value chosen = (x == segments.unfold(widen(output))) | isnan(x);
     result = where(chosen, result / maximum(among(chosen), 1), 0);

@@ -108,6 +108,17 @@ Value incomplete_gamma_of_large_shape(V a, V x) {
   return kUpper ? erfc(z) / 2 + rest : erfc(-z) / 2 - rest;
 }
 
+// x^a e^-x / gamma(a). The logarithms of these cancel unless `a` is small, so Stirling's series
+// takes their difference.
+Value gamma_density(V a, V x) {
+  const Value t = (x - a) / a, r = 1 / (a * a);
+  const Value rest =
+      (1.0 / 12 - r * (1.0 / 360 - r * (1.0 / 1260 - r * (1.0 / 1680 - r / 1188)))) / a;
+  const Value exponent = a * (where(abs(t) < 0.5, log1p(t), log(x / a)) - t) - rest;
+  return where(a < (a.dtype() == DType::F64 ? 20 : 4), exp(a * log(x) - x - lgamma(a)),
+               sqrt(a / (2 * pi)) * exp(exponent));
+}
+
 // The regularised incomplete gamma function: by its series up to x = a + 1, and by Legendre's
 // continued fraction for its complement beyond. Their terms grow in number, and lose digits, with
 // the shape.
@@ -126,8 +137,8 @@ Value incomplete_gamma(V shape, V point) {
                                  return Values{x / (a + k) * (1 + rest[0]),
                                                k * (a - k) / (x - a + 2 * k + 1 + rest[1])};
                                });
-  const Value density = exp(a * log(x) - x - lgamma(a));
-  const Value part = density * where(by_series, (1 + sums[0]) / a, 1 / (x - a + 1 + sums[1]));
+  const Value part =
+      gamma_density(a, x) * where(by_series, (1 + sums[0]) / a, 1 / (x - a + 1 + sums[1]));
   // PyTorch takes these limits even when the other argument is NaN.
   const Value one = ((shape == 0) & (point > 0)) | isinf(point), zero = (point == 0) | isinf(shape);
   const Value undefined = (shape < 0) | (point < 0) | (shape == point) | ~(one | zero);

@@ -98,6 +98,14 @@ Value round_decimals(V x, int64_t decimals) {
 
 Values frexp(Call& call, const Tensor& self) {
   TORCH_CHECK(self.is_floating_point(), "torch.frexp() only supports floating-point dtypes");
+  if (call.output().defined()) {
+    TORCH_CHECK(call.output().dtype() == self.dtype(),
+                "torch.frexp() expects mantissa to have dtype ", self.dtype(), " but got ",
+                call.output().dtype());
+    TORCH_CHECK(call.dtype(1) == DType::S32,
+                "torch.frexp() expects exponent to have int dtype but got ",
+                call.output(1).dtype());
+  }
   call.define_output_like(self);
   call.define_output(1, self.sizes(), call.output().strides(), c10::kInt);
   const Value x = widen(read(self));

@@ -2,6 +2,7 @@
 
 import argparse
 import pathlib
+import signal
 import sys
 
 from torch_tpu import _registration
@@ -57,6 +58,8 @@ def run(options: argparse.Namespace) -> int:
     from torch_tpu._cli.compat.tickets import Tickets
 
     folder = pathlib.Path(options.out).expanduser().absolute()
+    # Workers are in sessions of their own, and would outlive a process that was just terminated.
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         _registration.require_device()
         if options.action == "tickets":
@@ -76,6 +79,8 @@ def run(options: argparse.Namespace) -> int:
     except KeyboardInterrupt:
         print("Interrupted. The same command goes on from here.", file=sys.stderr)
         return 130
+    finally:
+        signal.signal(signal.SIGTERM, previous)
     for name, ticket in tickets.all.items():
         print(f"{'fixed' if ticket.fixed else 'open '} {tickets.folder / name}.md {ticket.url}")
     if passed is None:
