@@ -167,6 +167,21 @@ def test_a_hang_costs_one_test(project):
     assert list(project.tickets()) == ["aten.digamma.default hangs on tpu"]
 
 
+@pytest.mark.slow
+def test_a_terminated_run_leaves_no_worker(project):
+    suite = """
+    import os, pathlib, signal, time
+    def test():
+        pathlib.Path("worker").write_text(str(os.getpid()))
+        os.kill(os.getppid(), signal.SIGTERM)
+        time.sleep(100)
+    """
+    (project.folder / "test_suite.py").write_text(textwrap.dedent(suite))
+    assert "goes on from here" in project.compat("pytest").stderr
+    with pytest.raises(ProcessLookupError):
+        os.kill(int((project.folder / "worker").read_text()), 0)
+
+
 def test_asking_for_nothing_is_an_error(project):
     run = project.compat("pytest", "--", "--no-such-option")
     assert run.returncode == 2 and "--no-such-option" in run.stderr

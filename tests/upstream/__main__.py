@@ -97,7 +97,9 @@ SUITES = {"pytorch": pytorch, "transformers": transformers}
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("suite", choices=SUITES)
-    parser.add_argument("parts", nargs="*", help="such as shape_ops, nn/pooling or LlamaForCausalLM")
+    parser.add_argument(
+        "parts", nargs="*", help="such as shape_ops, nn/pooling or LlamaForCausalLM"
+    )
     parser.add_argument("--jobs", type=int, default=1)
     parser.add_argument("--timeout", type=int, default=600)
     parser.add_argument("--variant", type=int, default=0, help="0 prefers float32; others draw")
@@ -108,7 +110,7 @@ def main():
     if options.cpu_alone:
         return 0
     reasons = tomllib.loads((HERE / "failures.toml").read_text())
-    known = tuple(f"::{name}" for group in reasons[options.suite] for name in group["tests"])
+    known = tuple(f"::{name}" for group in reasons["failures"] for name in group["tests"])
     # A test that skips itself on this device is for other devices alone.
     ours = {case: x for case, x in outcomes("tpu", options).items() if x.status != "skipped"}
 

@@ -39,7 +39,7 @@ def _setting(model: Any, *names: str, default: int) -> int:
 def _of_known_shape(model: Any) -> Inputs:
     step, mask = torch.full((1,), 7.0), torch.ones(1, _LENGTH, dtype=torch.bool)
     axes = len(getattr(model, "config", {}).get("axes_dims_rope") or "xyz")
-    steps = ("timestep", "timesteps", "timestep_r", "r_timestep", "timestep_ratio", "guidance")
+    steps = ("timestep", "timesteps", "timestep_r", "r_timestep", "guidance")
     masks = ("attention_mask", "encoder_attention_mask", "encoder_attention_mask_2")
     text_masks = ("text_embedding_mask", "text_embedding_mask_t5", "encoder_hidden_states_mask")
     return {
@@ -47,6 +47,8 @@ def _of_known_shape(model: Any) -> Inputs:
         **dict.fromkeys((*masks, *text_masks, "encoder_mask"), mask),
         **dict.fromkeys(("original_size", "target_size", "crop_coords"), torch.full((1, 2), 16.0)),
         **dict.fromkeys(("height", "width"), _SIDE),
+        # The sine of 10,000 times this is taken, so a large one would magnify the last bit.
+        "timestep_ratio": torch.full((1,), 0.01),
         "num_frames": 1,
         "fps": torch.tensor([8]),
         "class_labels": torch.ones(1, dtype=torch.long),
@@ -108,7 +110,9 @@ def _fitted(model: Any, make: Callable[[dict[str, int]], Inputs], widths: dict[s
     # What reaches no such layer is joined to something of the model's own width.
     text = _setting(model, *_TEXT_WIDTHS, default=768)
     guesses = {"encoder_hidden_states_t5": _setting(model, "cross_attention_dim_t5", default=text)}
-    return make({name: guesses.get(name, text) if x in _PRIMES else x for name, x in widths.items()})
+    return make(
+        {name: guesses.get(name, text) if x in _PRIMES else x for name, x in widths.items()}
+    )
 
 
 def ways_to_call(model: Any) -> Iterator[Inputs]:
