@@ -30,9 +30,10 @@ FORMS = {
     "errors": "Types of exceptions",
 }
 VERIFIED = """\
-**Verified** counts the checks of which three samples also matched with `TORCH_TPU_CPU_KERNELS=0` and
-optimised code, and were compiled for `v6e-1`. None was run on a TPU. The compiler refused these. They
-run on the CPU platform; a TPU only emulates float64 and complex numbers, and not for every op.
+**Verified** counts the checks of which three samples also matched with `TORCH_TPU_CPU_KERNELS=0`
+and optimised code, and were compiled for `v6e-1`. None was run on a TPU. The compiler refused
+these. They run on the CPU platform; a TPU only emulates float64 and complex numbers, and not for
+every op.
 
 {}"""
 NOT_VERIFIED = """\
