@@ -46,7 +46,8 @@ def anchors(page):
 
 
 def test_links_paths_and_commands_exist():
-    targets = re.findall(r"^([\w -]+):", (ROOT / "Makefile").read_text(), re.MULTILINE)
+    rules = re.findall(r"^([\w -]+):(?!=)", (ROOT / "Makefile").read_text(), re.MULTILINE)
+    targets = " ".join(rules).split()
     for page, text in PAGES.items():
         for file, anchor in re.findall(r"\w`?\]\((?!http)([^)#]*)#?([^)]*)\)", text):
             linked = (page.parent / file).resolve() if file else page
