@@ -48,6 +48,13 @@ Hash own_fingerprint() {
   return library_fingerprint(library.dli_fname);
 }
 
+bool is_short_of_mappings() {
+  int64_t limit = 0;
+  std::ifstream("/proc/sys/vm/max_map_count") >> limit;
+  std::ifstream maps("/proc/self/maps");
+  return limit > 0 && std::count(std::istreambuf_iterator(maps), {}, '\n') > limit / 4 * 3;
+}
+
 void release_free_heap() {
 #ifdef __GLIBC__
   malloc_trim(0);

@@ -17,6 +17,10 @@ int core_count();
 Hash library_fingerprint(const std::filesystem::path& path);
 Hash own_fingerprint();
 
+// Whether the process has three quarters of the regions of memory that Linux lets it map. It takes
+// time in proportion to their number.
+bool is_short_of_mappings();
+
 // Gives the system the pages of freed memory, which malloc would keep.
 void release_free_heap();
 

@@ -12,6 +12,7 @@ namespace tpu::programs {
 namespace {
 
 constexpr size_t kMostPrograms = 512, kMostHeldBlocks = 2048;
+constexpr size_t kFewestPrograms = 32, kBlocksBetweenChecks = 8;
 // Each takes memory, and XLA spreads a large block over several cores by itself.
 constexpr int kMostThreads = 16;
 
@@ -106,7 +107,22 @@ ProgramPtr ProgramCache::from_memory(const Hash& key) {
   return *program;
 }
 
+// XLA:CPU maps a few regions of memory for each loop of a block, and crashes if Linux refuses one.
+void ProgramCache::leave_mappings_free(size_t new_blocks) {
+  if ((blocks_since_check_ += new_blocks) < kBlocksBetweenChecks) return;
+  blocks_since_check_ = 0;
+  if (!host::is_short_of_mappings()) return;
+  std::vector<ProgramPtr> evicted;
+  std::unique_lock lock(mutex_);
+  const size_t kept = std::max(memory_.size() / 2, kFewestPrograms);
+  while (memory_.size() > kept)
+    blocks_in_memory_ -= evicted.emplace_back(memory_.evict())->blocks.size();
+  lock.unlock();
+  compiler_.shrink_to(kept);
+}
+
 ProgramPtr ProgramCache::remember(const Hash& key, const ProgramPtr& program) {
+  leave_mappings_free(program->blocks.size());
   std::vector<ProgramPtr> evicted;
   const std::scoped_lock lock(mutex_);
   if (const ProgramPtr* known = memory_.find(key)) return *known;

@@ -34,6 +34,7 @@ class ProgramCache {
 
   ProgramPtr complete(const Recipe& recipe, Draft& draft);
   ProgramPtr remember(const Hash& key, const ProgramPtr& program);
+  void leave_mappings_free(size_t new_blocks);
 
   platform::Platforms& platforms_;
   diagnostics::Diagnostics& diagnostics_;
@@ -44,6 +45,7 @@ class ProgramCache {
   RecentMap<Hash, ProgramPtr> memory_;
   // The sum of their counts of blocks.
   size_t blocks_in_memory_ = 0;
+  std::atomic<size_t> blocks_since_check_ = 0;
 };
 
 }  // namespace tpu::programs

@@ -15,7 +15,6 @@ namespace {
 using namespace std::chrono_literals;
 using Clock = std::chrono::steady_clock;
 
-// XLA:CPU maps several regions for each block, and Linux allows a process about 65,000.
 constexpr size_t kMostBlocks = 512, kMostJobs = 256;
 
 }  // namespace
@@ -91,6 +90,12 @@ BlockPtr Compiler::remember(const BlockPtr& block) {
   const std::scoped_lock lock(mutex_);
   BlockPtr& entry = memory_.find_or_add(block->key, evicted);
   return entry ? entry : entry = block;
+}
+
+void Compiler::shrink_to(size_t count) {
+  std::vector<BlockPtr> evicted;
+  const std::scoped_lock lock(mutex_);
+  while (memory_.size() > count) evicted.push_back(memory_.evict());
 }
 
 void Compiler::clear_memory() {

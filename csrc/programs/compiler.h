@@ -35,6 +35,8 @@ class Compiler {
   // Waits, unless it is interrupted. Throws if the compile failed.
   Outcome finish(const JobPtr& job);
 
+  // Keeps the blocks that were used last.
+  void shrink_to(size_t count);
   void clear_memory();
 
  private:

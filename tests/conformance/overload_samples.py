@@ -113,6 +113,7 @@ def given():
         "fused_moving_avg_obs_fq_helper": [
             (x, one.long(), one.long(), -one, one, one, count, 0.1, 0, 15, 0)
         ],
+        "masked_softmax_backward": [(x, y, x > 0.5, 1)],
         "grouped_mm": [(cube, cube)],
         "int_mm": [(octets, octets.t())],
         "scaled_mm": [(float8, float8.t(), one, one * 2, None, None, torch.float32)],

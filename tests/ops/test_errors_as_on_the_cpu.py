@@ -9,6 +9,7 @@ ERRORS = {
     "shape mismatch": lambda x, i: x.index_put_((i,), x[:3].long()),
     "complex Scalar": lambda x, i: x.index_fill_(0, i, 1j),
     "scalar type Long": lambda x, i: torch.nonzero(i, out=x),
+    "expects Long tensor out": lambda x, i: torch.multinomial(x * 0, 4, out=x),
     "for second argument": lambda x, i: torch.complex(x, x.double()),
     "max must be larger": lambda x, i: x.histc(4, 5, 1),
     "to - 1 is out of bounds": lambda x, i: i.byte().random_(0, 300),

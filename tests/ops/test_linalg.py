@@ -21,6 +21,16 @@ def reflected(_, a):
     return *linalg.qr(a), torch.ormqr(packed, scales, a, transpose=True), *linalg.lu(a)
 
 
+def test_fewer_reflectors_than_columns():
+    compare(lambda _, *x: linalg.householder_product(*x), torch.randn(2, 5, 4), torch.rand(2, 2))
+
+
+@pytest.mark.parametrize("order", [0.5, 2, -3])
+def test_the_norm_of_one_element_is_exact(order):
+    x = torch.tensor([[0.031, -1e30, 1e-30]])
+    compare(lambda _, x: linalg.vector_norm(x, order, dim=0), x, rtol=0, atol=0)
+
+
 def spectra(_, a):
     u, s, vh = linalg.svd(a, full_matrices=False)
     w, v = linalg.eigh(a @ a.mH)

@@ -3,6 +3,7 @@
 import concurrent.futures
 import copy
 import json
+import pathlib
 import zipfile
 
 import pytest
@@ -98,6 +99,27 @@ def test_checkpoints_cross_between_devices_with_their_structure(tmp_path):
     model.load_state_dict(weights)
     optimizer.load_state_dict(state["optimizer"])
     assert_close(train(model, optimizer, 2), expected, rtol=1e-4, atol=1e-5)
+
+
+MOST_MAPPINGS = int(pathlib.Path("/proc/sys/vm/max_map_count").read_text())
+
+
+@pytest.mark.skipif(MOST_MAPPINGS > 1 << 21, reason="this system's limit cannot be reached")
+def test_programs_are_dropped_before_the_mappings_run_out():
+    """Kept, these programs would need more than the 4,000 that are left."""
+    script = """
+        import mmap, sys, torch
+        x = torch.ones(4, 4, device="tpu")
+        x.sum().item()
+        free = int(sys.argv[1]) - len(open("/proc/self/maps").readlines())
+        held = [mmap.mmap(-1, 1) for _ in range(free - 4000)]
+        for number in range(256, 356):
+            y = x
+            for bit in f"{number:b}":
+                y = y.softmax(int(bit))
+            assert y.sum().item() == 4
+    """
+    run_python(script, MOST_MAPPINGS, TORCH_TPU_CACHE_DIR="off")
 
 
 RESIDENT = """

@@ -69,7 +69,8 @@ Tensors results_of(const Form& form, const Tensors& in) {
       return {at::linalg_lu_solve(in[0], pivots, in[1], true, form.adjoint)};
     }
     case Reflect:
-      return {at::ormqr(in[0], in[2].squeeze(-2), in[1], true, form.adjoint)};
+      return {at::ormqr(in[0].narrow(-1, 0, in[2].size(-1)), in[2].squeeze(-2), in[1], true,
+                        form.adjoint)};
     default:
       return spectrum(form, in[0]);
   }

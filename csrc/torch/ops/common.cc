@@ -119,7 +119,8 @@ Value search_sorted(V sorted, V values, bool right) {
 Value vector_norm(V x, double order, const Dims& axes) {
   const Value size = abs(x);
   if (order == 0) return sum(convert(size != 0, size.dtype()), axes);
-  if (order == 1) return sum(size, axes);
+  const bool is_alone = std::ranges::all_of(axes, [&](int64_t axis) { return x.size(axis) == 1; });
+  if (order == 1 || is_alone) return sum(size, axes);
   if (order == 2) return sqrt(sum(abs_squared(x), axes));
   if (std::isinf(order)) return order > 0 ? amax(size, axes) : amin(size, axes);
   return pow(sum(pow(size, like(size, order)), axes), like(size, 1 / order));

@@ -54,6 +54,8 @@ Value multinomial(Call& call, V weights, int64_t samples, bool replacement,
   TORCH_CHECK(is(weights.dtype(), kFloat),
               "multinomial only supports floating-point dtypes for input, got: ",
               info(weights.dtype()).name);
+  TORCH_CHECK(call.form() != Call::Form::Out || call.output().scalar_type() == at::kLong,
+              "multinomial expects Long tensor out, got: ", call.output().scalar_type());
   TORCH_CHECK(samples > 0, "cannot sample n_sample <= 0 samples");
   TORCH_CHECK(weights.size(-1) > 0 && (replacement || samples <= weights.size(-1)),
               "cannot sample n_sample > prob_dist.size(-1) samples without replacement");
