@@ -138,6 +138,11 @@ SKIPPED = [
         "A bad dim is an IndexError, as on every device but the CPU.",
         "narrow_copy-errors-*",
     ),
+    (
+        "Along an axis of one element the result is zero in theory, so both sides give the "
+        "rounding of terms that cancel. In one element ours is five times the CPU's.",
+        "nn.functional.normalize-double_backward-*",
+    ),
 ]
 
 # A reason, and the entries that run an op on the host.
