@@ -109,7 +109,8 @@ ProgramPtr ProgramCache::from_memory(const Hash& key) {
 
 // XLA:CPU maps a few regions of memory for each loop of a block, and crashes if Linux refuses one.
 void ProgramCache::leave_mappings_free(size_t new_blocks) {
-  if ((blocks_since_check_ += new_blocks) < kBlocksBetweenChecks) return;
+  const size_t unchecked = blocks_since_check_ += new_blocks;
+  if (unchecked < kBlocksBetweenChecks) return;
   blocks_since_check_ = 0;
   if (!host::is_short_of_mappings()) return;
   std::vector<ProgramPtr> evicted;
