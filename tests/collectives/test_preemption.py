@@ -46,7 +46,8 @@ FileSystemWriter.write_data = write_data
 first = folder / "3/.metadata"
 register_optimizer_step_pre_hook(lambda *_: die_once("mid-step", 3, first.exists()))
 pretrain.main()
-print("compilations", torch.tpu.metrics()["compilations"], flush=True)
+# In one write, since the ranks share a pipe and torchrun turns buffering off.
+os.write(1, f"compilations {torch.tpu.metrics()['compilations']}\\n".encode())
 """
 
 
