@@ -77,7 +77,8 @@ def outcomes(device, options):
         ended = subprocess.run(command, cwd=run.tests, env=settings, check=False)
     if ended.returncode not in (0, 1):
         sys.exit(ended.returncode)
-    return {without_device(case): outcome for case, outcome in Journal(journal).outcomes.items()}
+    named = without_device if options.suite == "pytorch" else str
+    return {named(case): outcome for case, outcome in Journal(journal).outcomes.items()}
 
 
 def report(title, counted, known):
