@@ -7,27 +7,47 @@ namespace tpu::cpu_kernels::TPU_ISA {
 namespace {
 
 constexpr int64_t kPrefetchBytes = 2048;
-constexpr int kTileRows = kLanes / 4, kTileColumns = 4;
+constexpr int kTileColumns = 4;
+
+// What the lanes of the matrix hold.
+enum class Form : uint8_t {
+  Single,
+  // Two bfloat16, as those of the rows do.
+  Pairs,
+  // Two bfloat16, which a shift and a mask take apart more cheaply than they are widened in order.
+  // So each row has a vector of its even elements, then one of its odd ones, and so on.
+  Interleaved
+};
+
+Floats half_of(Floats pairs, int half) {
+  const auto bits = reinterpret_cast<Ints>(pairs);
+  return reinterpret_cast<Floats>(half == 0 ? bits << 16 : bits & ~0xffff);
+}
 
 // Dot products of kRows rows with kTileColumns columns of a transposed matrix.
-template <int kRows, bool kPairs, class Element>
+template <int kRows, Form kForm, class Element>
 [[gnu::flatten]] void dot_tile(const Product& p, const Element* matrix, int64_t row,
                                int64_t column) {
+  constexpr int kHalves = kForm == Form::Interleaved ? 2 : 1;
   const int64_t columns = std::min<int64_t>(kTileColumns, p.columns - column);
   const float* x = static_cast<const float*>(p.a.data) + row * p.a.stride;
   std::array<const Element*, kTileColumns> weights;
   unroll<kTileColumns>([&](int c) {
     weights[c] = matrix + (column + std::min<int64_t>(c, columns - 1)) * p.b.stride;
   });
-  std::array<Floats, size_t{kRows} * kTileColumns> sums{};
+  std::array<std::array<Floats, kTileColumns>, kRows> sums{};
   const auto add = [&](int64_t k, auto... lanes) {
-    std::array<Floats, kTileColumns> right;
-    unroll<kTileColumns>([&](int c) { right[c] = load(weights[c] + k, lanes...); });
-    unroll<kRows>([&](int r) {
-      const Floats left = load(x + r * p.a.stride + k, lanes...);
+    unroll<kHalves>([&](int half) {
+      std::array<Floats, kRows> left;
+      unroll<kRows>([&](int r) {
+        left[r] = load(x + r * p.a.stride + kHalves * k + half * kLanes, lanes...);
+      });
       unroll<kTileColumns>([&](int c) {
-        Floats& sum = sums[r * kTileColumns + c];
-        sum = multiply_add<kPairs>(left, right[c], sum);
+        Floats right = load(weights[c] + k, lanes...);
+        if constexpr (kHalves > 1) right = half_of(right, half);
+        unroll<kRows>([&](int r) {
+          sums[r][c] = multiply_add<kForm == Form::Pairs>(left[r], right, sums[r][c]);
+        });
       });
     });
   };
@@ -46,23 +66,25 @@ template <int kRows, bool kPairs, class Element>
     add(k);
   }
   if (k < p.depth) add(k, first_lanes(p.depth - k));
-  const Floats totals = add_lanes(sums);
   unroll<kRows>([&](int r) {
-    store(p.result + (row + r) * p.columns + column - r * kTileColumns, totals,
-          first_lanes(columns) << r * kTileColumns);
+    const std::array totals = add_lanes_of_four(sums[r]);
+    float* result = p.result + (row + r) * p.columns + column;
+    unroll<kTileColumns>([&](int c) {
+      if (columns == kTileColumns || c < columns) result[c] = totals[c];
+    });
   });
 }
 
-template <bool kPairs, class Element>
+template <Form kForm, class Element>
 void dot_columns(const Product& p, const Element* matrix, int64_t first, int64_t last) {
+  // As many as leave registers for the operands.
+  constexpr int kTileRows = kLanes == 16 ? 4 : kForm == Form::Interleaved ? 2 : 3;
   for (int64_t column = first; column < last; column += kTileColumns) {
     int64_t row = 0;
     for (; row + kTileRows <= p.rows; row += kTileRows)
-      dot_tile<kTileRows, kPairs>(p, matrix, row, column);
-    if constexpr (kTileRows > 2) {
-      for (; row + 2 <= p.rows; row += 2) dot_tile<2, kPairs>(p, matrix, row, column);
-    }
-    for (; row < p.rows; ++row) dot_tile<1, kPairs>(p, matrix, row, column);
+      dot_tile<kTileRows, kForm>(p, matrix, row, column);
+    for (; row + 2 <= p.rows; row += 2) dot_tile<2, kForm>(p, matrix, row, column);
+    if (row < p.rows) dot_tile<1, kForm>(p, matrix, row, column);
   }
 }
 
@@ -90,29 +112,48 @@ template <int kDepth, class Element>
   }
 }
 
-void multiply_columns(const Product& p, bool pairs, int64_t first, int64_t last) {
-  if (pairs) return dot_columns<kLanes == 16>(p, static_cast<const float*>(p.b.data), first, last);
+void multiply_columns(const Product& p, Form form, int64_t first, int64_t last) {
+  const auto* pairs = static_cast<const float*>(p.b.data);
+  if (form == Form::Interleaved) return dot_columns<Form::Interleaved>(p, pairs, first, last);
+  if (kLanes == 16 && form == Form::Pairs) return dot_columns<Form::Pairs>(p, pairs, first, last);
   with_elements(p.b, [&](const auto* matrix) {
-    if (p.b.transposed) return dot_columns<false>(p, matrix, first, last);
+    if (p.b.transposed) return dot_columns<Form::Single>(p, matrix, first, last);
     int64_t k = 0;
     for (; k + 4 <= p.depth; k += 4) add_rows<4>(p, matrix, k, first, last);
     for (; k < p.depth; ++k) add_rows<1>(p, matrix, k, first, last);
   });
 }
 
+// Gives the rows as float32, in the order that `form` needs.
+Matrix widened_rows(const Product& p, Form form, float* room) {
+  with_elements(p.a, [&](const auto* x) {
+    for (float* row = room; row != room + p.rows * p.depth; row += p.depth, x += p.a.stride) {
+      if (form != Form::Interleaved) copy(x, p.depth, row);
+      for (int64_t k = 0; form == Form::Interleaved && k < p.depth; k += 2 * kLanes) {
+        const Floats first = load(x + k), second = load(x + k + kLanes);
+        store(row + k, evens(first, second));
+        store(row + k + kLanes, odds(first, second));
+      }
+    }
+  });
+  return {room, p.depth};
+}
+
 }  // namespace
 
 void multiply_few_rows(Product p, bool pairs) {
-  const Scratch wide(p.a.bfloat16 ? p.rows * p.depth : 0);
-  if (p.a.bfloat16) {
-    for (int64_t row = 0; row < p.rows; ++row) {
-      copy(static_cast<const BFloat16*>(p.a.data) + row * p.a.stride, p.depth,
-           wide.data() + row * p.depth);
-    }
-    p.a = {wide.data(), p.depth};
+  const bool interleaves =
+      p.b.bfloat16 && p.b.transposed && p.depth % (2 * kLanes) == 0 && p.b.stride % 2 == 0;
+  const Form form = pairs ? Form::Pairs : interleaves ? Form::Interleaved : Form::Single;
+  const bool widens = p.a.bfloat16 || interleaves;
+  const Scratch wide(widens ? p.rows * p.depth : 0);
+  if (widens) p.a = widened_rows(p, form, wide.data());
+  if (interleaves) {
+    p.depth /= 2;
+    p.b.stride /= 2;
   }
   constexpr int64_t kLeastSharedElements = 1 << 14;
-  if (p.depth * p.columns < kLeastSharedElements) return multiply_columns(p, pairs, 0, p.columns);
+  if (p.depth * p.columns < kLeastSharedElements) return multiply_columns(p, form, 0, p.columns);
   // Each thread gets equally many tasks, which are long enough for memory to stream.
   constexpr int64_t kTaskElements = 1 << 19, kTaskColumns = 2048;
   const int64_t share = divide_up(p.columns, thread_count());
@@ -120,7 +161,7 @@ void multiply_few_rows(Product p, bool pairs) {
       1 + (p.b.transposed ? share * p.depth / kTaskElements : share / kTaskColumns);
   const int64_t width = round_up(divide_up(share, tasks), 16);
   parallel_for(divide_up(p.columns, width), [&](int64_t task) {
-    multiply_columns(p, pairs, task * width, std::min((task + 1) * width, p.columns));
+    multiply_columns(p, form, task * width, std::min((task + 1) * width, p.columns));
   });
 }
 

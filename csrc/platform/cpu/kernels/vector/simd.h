@@ -92,6 +92,10 @@ inline Floats load(const BFloat16* source) {
 #ifdef __AVX512F__
   const __m256i x = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(source));
   return reinterpret_cast<Floats>(reinterpret_cast<Ints>(_mm512_maskz_cvtepu16_epi32(-1, x)) << 16);
+#elif defined(__AVX2__)
+  // GCC would widen each half by itself.
+  const __m128i x = _mm_loadu_si128(reinterpret_cast<const __m128i*>(source));
+  return reinterpret_cast<Floats>(reinterpret_cast<Ints>(_mm256_cvtepu16_epi32(x)) << 16);
 #else
   Halves x;
   std::memcpy(&x, source, sizeof x);
@@ -178,6 +182,21 @@ template <size_t kCount>
     });
   });
   return vectors[0];
+}
+
+// The sums of the lanes of four vectors. Shuffles within 128 bits are the cheap ones.
+[[gnu::always_inline]] inline std::array<float, 4> add_lanes_of_four(
+    const std::array<Floats, 4>& x) {
+  const auto add_neighbours = [](Floats a, Floats b) {
+    constexpr auto kEven = [](int i) { return i / 4 * 4 + i % 2 * 2 + i % 4 / 2 * int{kLanes}; };
+    return shuffle<kEven>(a, b) + shuffle<[](int i) { return decltype(kEven)()(i) + 1; }>(a, b);
+  };
+  Floats sums = add_neighbours(add_neighbours(x[0], x[1]), add_neighbours(x[2], x[3]));
+  if constexpr (kLanes > 8) sums += shuffle<[](int i) { return (i + 8) % kLanes; }>(sums, sums);
+  if constexpr (kLanes > 4) sums += shuffle<[](int i) { return (i + 4) % kLanes; }>(sums, sums);
+  std::array<float, 4> totals;
+  std::memcpy(totals.data(), &sums, sizeof totals);
+  return totals;
 }
 
 [[gnu::always_inline]] inline void transpose(std::array<Floats, kLanes>& square) {
