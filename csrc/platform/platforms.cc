@@ -76,7 +76,7 @@ pjrt::Client Platforms::connect(const std::string& name,
   setenv("TF_CPP_MIN_LOG_LEVEL", "1", /*replace=*/0);
   if (name == "cuda") return {Cuda::load(plugin_path(name)), Cuda::client_options(rank)};
   const auto& plugin = pjrt::Plugin::load(name.starts_with('/') ? name : plugin_path(name));
-  if (name == "cpu") return {plugin, Cpu::prepare(plugin)};
+  if (name == "cpu") return Cpu::connect(plugin);
   return {plugin, name == "tpu" ? Tpu::client_options() : pjrt::Options()};
 }
 

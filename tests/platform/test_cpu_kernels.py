@@ -1,11 +1,13 @@
 """The kernels that replace XLA:CPU's own code, at sizes around their vector widths."""
 
+import functools
+import itertools
 import pathlib
 
 import pytest
 import torch
 import torch.nn.functional as F
-from support import EXACT, compare, run_python
+from support import EXACT, compare, counting, padding, run_python
 
 DTYPES = [torch.float32, torch.bfloat16]
 
@@ -16,13 +18,15 @@ def whole(*shape, dtype):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("depth, columns", [(128, 128), (131, 203), (7, 2500), (3000, 6)])
+@pytest.mark.parametrize(
+    "depth, columns", [(128, 128), (96, 203), (131, 203), (7, 2500), (3000, 6)]
+)
 def test_few_rows_times_a_matrix(dtype, depth, columns):
     def program(device, x, weight):
         transposed = weight.t().contiguous().cpu().to(device)
         return [
             product
-            for rows in (x[:1], x[:2], x[:5], x, x.t().contiguous().t())
+            for rows in (x[:1], x[:2], x[:5], x[:7], x, x.t().contiguous().t())
             for product in (rows @ weight, rows @ transposed.t())
         ]
 
@@ -183,6 +187,86 @@ def test_attention_of_many_queries(dtype, unverified):
     compare(program, *inputs, mask, rtol=None, atol=None)
 
 
+def attend_and_back(attend, q, k, v):
+    inputs = [x.detach().requires_grad_() for x in (q, k, v)]
+    y = attend(inputs[0].transpose(1, 2), inputs[1].transpose(1, 2), inputs[2])
+    return [y, *torch.autograd.grad(y, inputs, y.detach().cos())]
+
+
+def heads(rows, keys):
+    return [torch.randn(shape) for shape in [(2, rows, 4, 20), (2, keys, 2, 20), (2, 2, keys, 50)]]
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("rows, keys", [(77, 53), (3, 70)])
+def test_the_gradient_of_attention(rows, keys, dtype, unverified):
+    def program(device, mask, *inputs):
+        inputs = [x.float() if device == "cpu" else x for x in inputs]
+        choices = [{}, {"is_causal": True}, {"attn_mask": mask}, {"attn_mask": mask[:, :, :1]}]
+        attend = functools.partial(F.scaled_dot_product_attention, enable_gqa=True)
+        return [
+            x.to(dtype)
+            for options in choices
+            for x in attend_and_back(functools.partial(attend, **options), *inputs)
+        ]
+
+    mask = torch.rand(2, 1, rows, keys) > 0.3
+    mask[:, :, 1] = False
+    # In bfloat16 the gradient starts from the rounded output.
+    limits = {"rtol": 2e-2, "atol": 2e-2} if dtype == torch.bfloat16 else {}
+    compare(program, mask, *(x.to(dtype) for x in heads(rows, keys)), **limits)
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_attention_drops_what_its_expansion_drops_however_it_is_padded(causal, unverified):
+    def attend(*inputs):
+        torch.manual_seed(1)
+        options = {"dropout_p": 0.3, "is_causal": causal, "enable_gqa": True}
+        return F.scaled_dot_product_attention(*inputs, **options)
+
+    for length in (37, 42, 45):
+        inputs = [x.to("tpu") for x in heads(length, length + 3)]
+        with padding("poisoned"), counting() as grown:
+            actual = attend_and_back(attend, *inputs)
+        # No kernel takes float64.
+        expected = attend_and_back(attend, *(x.double() for x in inputs))
+        torch.testing.assert_close(actual, expected, check_dtype=False, rtol=1e-4, atol=1e-5)
+    assert grown["padded_executions"] > 0
+
+
+@pytest.mark.parametrize("shape", [(3, 67, 35), (5000, 3), (70, 2, 1031), (2, 40, 2, 9000)])
+def test_reductions_along_any_axes(shape, unverified):
+    def program(device, x):
+        every = range(x.dim())
+        choices = [axes for n in every for axes in itertools.combinations(every, n + 1)]
+        odd = x.clone()
+        odd.view(-1)[[7, -1]] = torch.nan
+        odd.view(-1)[100] = -torch.inf
+        numbers = x.int() * 500_000_000
+        return [
+            (x.sum(axes), odd.sum(axes), odd.amax(axes), odd.amin(axes), numbers.amin(axes))
+            for axes in choices
+        ] + [(x - 9).amax(-1), (numbers.abs() * -1 - 1).amax(0), x.argmax(-1)]
+
+    compare(program, whole(*shape, dtype=torch.float32), **EXACT, equal_nan=True)
+
+
+def test_a_long_sum_rounds_little(unverified):
+    x = torch.full((1 << 22, 2), 0.1)
+    for total in (x.to("tpu").sum(0)[0], x.to("tpu").sum() / 2):
+        assert total.item() == pytest.approx(x[0, 0].item() * (1 << 22), rel=1e-6)
+
+
+@pytest.mark.parametrize("flags", [None, "--xla_backend_optimization_level=1"])
+def test_starting_the_plugin_leaves_xlas_flags_as_they_were(flags):
+    script = """
+        import subprocess, torch
+        assert torch.ones(2, device="tpu").sum().item() == 2
+        subprocess.run(["printenv", "XLA_FLAGS"])
+    """
+    assert run_python(script, XLA_FLAGS=flags).stdout == (f"{flags}\n" if flags else "")
+
+
 @pytest.mark.parametrize("length", [48, 700])
 def test_sorting_is_stable_for_every_kind_of_key(length, unverified):
     odd = torch.tensor([0.0, -0.0, torch.nan, -torch.nan, torch.inf, -torch.inf, 1e-40, -1e-39])
@@ -212,7 +296,7 @@ def test_sorting_is_stable_for_every_kind_of_key(length, unverified):
 @pytest.mark.parametrize("capability", ["avx2", "default"])
 def test_lesser_instruction_sets(capability):
     script = "import pytest, sys; sys.exit(pytest.main(sys.argv[1:]))"
-    chosen = "not (lesser or plain or updates or sorting)"
+    chosen = "not (lesser or plain or updates or sorting or starting)"
     run_python(
         script, __file__, "-k", chosen, ATEN_CPU_CAPABILITY=capability, TORCH_TPU_VERIFY="off"
     )

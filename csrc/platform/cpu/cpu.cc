@@ -8,6 +8,7 @@
 #include "ir/build/math.h"
 #include "lower/attention.h"
 #include "lower/expand.h"
+#include "platform/cpu/attention.h"
 #include "platform/cpu/block_cache.h"
 #include "platform/cpu/convolution.h"
 #include "platform/cpu/fusion.h"
@@ -36,11 +37,34 @@ ir::Value round_to_float8_once(const ir::Node& node, const ir::Values& operands)
   return with_operands(node, {bitcast(odd, DType::F32)});
 }
 
+// LLVM spends up to half of its time on unrolling loops, which memory limits anyway. No option of a
+// program can stop that, but XLA_FLAGS can, which the plugin reads once, as it starts.
+class LessUnrolling {
+ public:
+  LessUnrolling() {
+    if (const char* given = std::getenv(kVariable)) before_ = given;
+    const std::string flags = before_.value_or("");
+    // Anything else names a file of flags, which is left as it is.
+    const size_t first = flags.find_first_not_of(" \t\r\n");
+    if (first != std::string::npos && flags[first] != '-') return;
+    setenv(kVariable,
+           str("--xla_backend_extra_options=xla_cpu_disable_loop_unrolling ", flags).c_str(), 1);
+  }
+  LessUnrolling(const LessUnrolling&) = delete;
+  LessUnrolling& operator=(const LessUnrolling&) = delete;
+  ~LessUnrolling() { before_ ? setenv(kVariable, before_->c_str(), 1) : unsetenv(kVariable); }
+
+ private:
+  static constexpr const char* kVariable = "XLA_FLAGS";
+  std::optional<std::string> before_;
+};
+
 }  // namespace
 
-pjrt::Options Cpu::prepare(const pjrt::Plugin& plugin) {
+pjrt::Client Cpu::connect(const pjrt::Plugin& plugin) {
   cache_large_blocks_of(plugin.path());
-  return {{"cpu_device_count", int64_t{settings::cpu_devices()}}};
+  const LessUnrolling while_it_starts;
+  return {plugin, {{"cpu_device_count", int64_t{settings::cpu_devices()}}}};
 }
 
 bool Cpu::register_kernels(const pjrt::Plugin& plugin, const CpuKernels& kernels) {
@@ -56,6 +80,7 @@ lower::Passes Cpu::passes() const {
   Passes own{rewriting("group-by-channels", group_by_channels)};
   if (has_kernels_) {
     own.insert(own.end(), {{"call-convolution-kernel", use_convolution_kernel},
+                           {"call-attention-kernels", use_attention_kernels},
                            {"call-kernels", use_cpu_kernels}});
   }
   // What no kernel took becomes loops. Barriers come last, since those loops need them too.

@@ -3,6 +3,7 @@
 #include <atomic>
 #include <map>
 
+#include "pjrt/client.h"
 #include "platform/platform.h"
 #include "platform/tpu/pallas.h"
 
@@ -16,8 +17,8 @@ class Cpu final : public Platform {
   // `has_kernels` says whether those of platform/cpu/kernels are registered with the plugin.
   Cpu(PallasKernels& pallas, bool has_kernels) : pallas_(pallas), has_kernels_(has_kernels) {}
 
-  // Prepares XLA's own CPU plugin, and gives the options for its client.
-  static pjrt::Options prepare(const pjrt::Plugin& plugin);
+  // Starts XLA's own CPU plugin.
+  static pjrt::Client connect(const pjrt::Plugin& plugin);
   // False if they are not wanted, or the plugin takes none.
   static bool register_kernels(const pjrt::Plugin& plugin, const CpuKernels& kernels);
 

@@ -84,11 +84,17 @@ bool has_small_loops(const Graph& graph) {
 
 Value separate_update(const Node& node, const Values& operands) {
   if (node.op != Op::DynamicUpdate && node.op != Op::Scatter) return {};
+  constexpr int64_t kLargeFill = 256 << 10;
   Values stored = operands;
   for (int64_t i = 1; i < stored.size(); ++i) {
     const Value& fill = stored[i]->op == Op::Broadcast ? stored[i]->operands[0] : stored[i];
     if (fill->op != Op::Constant) stored[i] = barrier(stored[i]);
   }
+  // XLA would make one array of zeros for all the scatters into such, and copy it for each.
+  const Value& target = operands[0];
+  if (target->op == Op::Broadcast && target->operands[0].rank() == 0 &&
+      target.bytes() >= kLargeFill)
+    stored[0] = broadcast_to(after(target->operands[0], stored[1]), target.shape());
   // Fused into a reader, the update would be done twice, and so could not be done in place.
   return barrier(with_operands(node, std::move(stored)));
 }

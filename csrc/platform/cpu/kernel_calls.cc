@@ -31,40 +31,6 @@ Value ragged_product(const Node& node, const Values& operands) {
                  node.dtype);
 }
 
-// Reads only the keys that are there, where the expansion would mask all of their padding.
-Value attention_output(const Node& node, const Value& several, bool saves_statistics) {
-  constexpr int64_t kFewQueries = 16;
-  const Attention in = Attention::of(*several.node(), several->operands);
-  // The expansion that gives the statistics for a backward pass gives the output too.
-  if (in.output_grad || node.as<attr::Result>().index != 0 || !kernels_read(in.query) ||
-      in.key.numel() == 0 || (saves_statistics && in.query.size(2) > kFewQueries) ||
-      in.query_segments || in.positions || in.dropout.keep || in.behind != Attention::kUnlimited ||
-      (in.ahead != 0 && in.ahead != Attention::kUnlimited)) {
-    return {};
-  }
-  // A long bias may be an expression that the tiled expansion never has to store.
-  constexpr int64_t kLargestBiasPlane = 1 << 20;
-  if (in.bias && in.bias.size(2) * in.bias.size(3) > kLargestBiasPlane) return {};
-
-  // Models split their heads off the last axis and transpose; the kernel reads through that.
-  const Dims by_position{0, 2, 1, 3};
-  Values arguments;
-  Dims settings;
-  for (const Value& x : {in.query, in.key, in.value}) {
-    const bool transposed =
-        x->op == Op::Transpose && x->as<attr::Transpose>().permutation == by_position;
-    arguments.push_back(transposed ? x->operands[0] : x);
-    settings.push_back(transposed ? 1 : 0);
-  }
-  settings.push_back(in.ahead == 0 ? 1 : 0);
-  arguments.append(
-      {in.scale, in.key_count ? in.key_count : integer_constant(in.key.size(2), DType::S32)});
-  if (in.bias) arguments.push_back(convert(in.bias, DType::F32));
-  const Value result = call_kernel(CpuKernel::Attend, DType::F32,
-                                   select_axes(node.shape, by_position), arguments, settings);
-  return transpose(convert(result, node.dtype), by_position);
-}
-
 bool is_one_of(const Value& x, std::initializer_list<DType> dtypes) {
   return std::ranges::count(dtypes, x.dtype()) > 0;
 }
@@ -155,6 +121,31 @@ Value long_scan(const Node& node, const Value& x) {
                  node.shape);
 }
 
+// XLA reduces a long axis by a tree of windows, one element at a time, and stores the operand for
+// that. The kernel takes the last of the axes that are neighbours.
+Value long_reduction(const Node& node, const Value& x) {
+  constexpr int64_t kLongestFused = 32;
+  const auto& [combiner, axes] = node.as<attr::Reduce>();
+  int64_t count = axes.size() - 1;
+  while (count > 0 && axes[count - 1] + 1 == axes[count]) --count;
+  const Dims taken = axes.slice(count, axes.size()), sizes = select_axes(x.shape(), taken);
+  const bool is_extreme = combiner == Op::Max || combiner == Op::Min;
+  const bool is_known = x.dtype() == DType::F32 ? is_extreme || combiner == Op::Add
+                                                : is_extreme && x.dtype() == DType::S32;
+  // XLA reduces these without making them.
+  const Op source = (x->op == Op::Reshape ? x->operands[0] : x)->op;
+  if (!is_known || std::ranges::max(sizes) <= kLongestFused || source == Op::Broadcast ||
+      source == Op::Transpose || x.numel() == 0) {
+    return {};
+  }
+  const int64_t outer = product(x.shape().slice(0, taken[0])), length = product(sizes);
+  const Value reduced =
+      call_kernel(CpuKernel::Reduce, x.dtype(), remove_axes(x.shape(), taken),
+                  {reshape(x, {outer, length, x.numel() / outer / length})},
+                  {static_cast<int64_t>(x.dtype()), static_cast<int64_t>(combiner)});
+  return reduce(combiner, reduced, axes.slice(0, count));
+}
+
 // XLA updates a narrow float by widening all of it, which for a cache of keys is most of a step.
 Value narrow_update(const Node& node, const Values& operands) {
   const bool small_part = 2 * operands[1].numel() <= operands[0].numel();
@@ -225,21 +216,14 @@ Value call_lapack(const Node& node, const Values& operands) {
 }
 
 Graph use_cpu_kernels(const Graph& graph) {
-  const bool saves_statistics = std::ranges::any_of(all_nodes(graph), [](const Node* node) {
-    const auto* several = node->op != Op::Result
-                              ? nullptr
-                              : std::get_if<attr::Attention>(&node->operands[0]->attributes);
-    return several != nullptr && !several->is_gradient && node->as<attr::Result>().index == 1;
-  });
   Value latest_collective;
   return rewrite(graph, [&](const Node& node, const Values& operands) {
     if (node.op == Op::Matmul) return matrix_product(node, operands);
-    if (node.op == Op::Result && operands[0]->op == Op::Attention)
-      return attention_output(node, operands[0], saves_statistics);
     if (node.op == Op::PagedAttention) return paged_attention(node, operands);
     if (node.op == Op::PackedMatmul) return packed_product(node, operands);
     if (node.op == Op::Scatter) return narrow_scatter(node, operands);
     if (node.op == Op::Scan) return long_scan(node, operands[0]);
+    if (node.op == Op::Reduce) return long_reduction(node, operands[0]);
     if (node.op == Op::Sort) return sorted(node, operands);
     if (node.op == Op::RaggedMatmul) return ragged_product(node, operands);
     // Between the devices of one process, XLA's own collectives work.

@@ -101,34 +101,61 @@ void convolve(const Call& in) {
        .floor = std::bit_cast<float>(static_cast<int32_t>(in.setting(kFloor)))});
 }
 
-void attend(const Call& in) {
-  constexpr int64_t kScale = 3, kKeyCount = 4, kBias = 5, kCausal = 3;
-  const auto heads = [&](int64_t i) {
-    const ir::Dims strides = ir::row_major_strides(in[i].shape());
-    Matrix first = in[i].matrix(false);
-    first.stride = strides[in.flag(i) ? 1 : 2];
-    return Attention::Heads{first, strides[0], strides[in.flag(i) ? 2 : 1]};
-  };
-  const Buffer result = in.result();
-  Attention attention{.query = heads(0),
-                      .key = heads(1),
-                      .value = heads(2),
-                      .result = result.as<float>(),
-                      .batch = result.size(0),
-                      .heads = result.size(2),
-                      .key_heads = in[1].size(in.flag(1) ? 2 : 1),
-                      .length = result.size(1),
-                      .key_count = std::clamp<int64_t>(*in[kKeyCount].as<int32_t>(), 1,
-                                                       in[1].size(in.flag(1) ? 1 : 2)),
-                      .depth = in[0].size(3),
-                      .value_depth = result.size(3),
-                      .scale = *in[kScale].as<float>(),
-                      .causal = in.flag(kCausal)};
-  if (in.count() > kBias) {
-    attention.bias = in[kBias].as<float>();
-    std::copy_n(in[kBias].dims, 4, attention.bias_shape.begin());
+Attention::Heads heads_of(const Call& in, int64_t i) {
+  constexpr int64_t kLayouts = 4;
+  const bool by_position = in.flag(kLayouts + i);
+  const ir::Dims strides = ir::row_major_strides(in[i].shape());
+  Matrix first = in[i].matrix(false);
+  first.stride = strides[by_position ? 1 : 2];
+  return {first, strides[0], strides[by_position ? 2 : 1]};
+}
+
+// All but its results. `next` is the operand that holds the scale.
+Attention attention_of(const Call& in, int64_t next) {
+  enum : uint8_t { kCausal, kBias, kDropout, kQueryByPosition = 4, kKeyByPosition };
+  const auto word = [&] { return *in[next++].as<uint32_t>(); };
+  const auto number = [&] { return *in[next++].as<float>(); };
+  Attention a{.query = heads_of(in, 0),
+              .key = heads_of(in, 1),
+              .value = heads_of(in, 2),
+              .batch = in[0].size(0),
+              .heads = in[0].size(in.flag(kQueryByPosition) ? 2 : 1),
+              .key_heads = in[1].size(in.flag(kKeyByPosition) ? 2 : 1),
+              .length = in[0].size(in.flag(kQueryByPosition) ? 1 : 2),
+              .depth = in[0].size(3),
+              .value_depth = in[2].size(3),
+              .scale = number(),
+              .causal = in.flag(kCausal)};
+  a.key_count = std::clamp<int64_t>(*in[next++].as<int32_t>(), 1,
+                                    in[1].size(in.flag(kKeyByPosition) ? 1 : 2));
+  if (in.flag(kBias)) {
+    a.bias = in[next].as<float>();
+    std::copy_n(in[next++].dims, 4, a.bias_shape.begin());
   }
-  vector_kernels().attend(attention);
+  if (in.flag(kDropout)) a.dropout = {word(), word(), word(), word(), word(), number(), number()};
+  return a;
+}
+
+void attend(const Call& in) {
+  constexpr int64_t kStatistics = 3;
+  Attention a = attention_of(in, 3);
+  a.result = in.result().as<float>();
+  if (in.flag(kStatistics)) a.log_sum_exp = a.result + a.batch * a.length * a.heads * a.value_depth;
+  vector_kernels().attend(a);
+}
+
+void attend_backward(const Call& in) {
+  const Attention a = attention_of(in, 5);
+  const int64_t keys = in[1].size(1) * in[1].size(2) / a.key_heads;
+  auto* query_grad = in.result().as<float>();
+  float* key_grad = query_grad + a.batch * a.length * a.heads * a.depth;
+  vector_kernels().attend_backward(a, {.output = heads_of(in, 3),
+                                       .output_grad = heads_of(in, 4),
+                                       .log_sum_exp = in[in.count() - 1].as<float>(),
+                                       .query_grad = query_grad,
+                                       .key_grad = key_grad,
+                                       .value_grad = key_grad + a.batch * keys * a.heads * a.depth,
+                                       .padded_keys = keys});
 }
 
 void attend_to_pages(const Call& in) {
@@ -186,6 +213,12 @@ void sort(const Call& in) {
 void scan(const Call& in) {
   scan_middle_axis(static_cast<ir::Op>(in.setting(1)), in.dtype(0), in[0].shape(), in[0].data,
                    in.result().data);
+}
+
+void reduce(const Call& in) {
+  const Buffer x = in[0];
+  vector_kernels().reduce({x.data, in.result().data, x.size(0), x.size(1), x.size(2), in.dtype(0),
+                           static_cast<ir::Op>(in.setting(1))});
 }
 
 void update_in_place(const Call& in) {
@@ -282,10 +315,12 @@ std::map<std::string_view, void*> handlers(Carrier carrier, Lapack lapack) {
           entry<ragged_matmul>(RaggedMatmul),
           entry<convolve>(Convolve),
           entry<attend>(Attend),
+          entry<attend_backward>(AttendBackward),
           entry<attend_to_pages>(AttendToPages),
           entry<packed_matmul>(PackedMatmul),
           entry<sort>(Sort),
           entry<scan>(Scan),
+          entry<reduce>(Reduce),
           entry<call_lapack>(platform::CpuKernel::Lapack),
           entry<scatter_in_place>(ScatterInPlace),
           entry<update_in_place>(UpdateInPlace),

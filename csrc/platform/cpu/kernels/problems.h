@@ -4,9 +4,11 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <span>
 
 #include "ir/dtype.h"
+#include "ir/op.h"
 
 namespace tpu::cpu_kernels {
 
@@ -63,13 +65,39 @@ struct Attention {
     }
   };
 
+  struct Dropout {
+    uint32_t key_low, key_high, heads, rows, columns;
+    float keep, factor;
+  };
+
   Heads query, key, value;
   const float* bias;  // Optional.
   std::array<int64_t, 4> bias_shape;
-  float* result;  // [batch, length, heads, value_depth]
+  std::optional<Dropout> dropout;
+  float* result;       // [batch, length, heads, value_depth]
+  float* log_sum_exp;  // [batch, heads, length]; optional.
   int64_t batch, heads, key_heads, length, key_count, depth, value_depth;
   float scale;
   bool causal;
+};
+
+// What the gradient of an Attention takes and gives, in place of that one's results.
+struct AttentionGradient {
+  Attention::Heads output, output_grad;
+  const float* log_sum_exp;
+  // Of [batch, positions, heads, features], with the heads of the query in all three.
+  float *query_grad, *key_grad, *value_grad;
+  int64_t padded_keys;
+};
+
+// Along the middle axis of [outer, length, inner]: a sum of float32, or an extreme of that or
+// int32.
+struct Reduction {
+  const void* x;
+  void* result;
+  int64_t outer, length, inner;
+  ir::DType dtype;
+  ir::Op combiner;
 };
 
 // Numbers of any dtype that vector/formats.h reads.
@@ -111,8 +139,10 @@ struct VectorKernels {
   void (*multiply)(const Product&);
   void (*convolve)(const Convolution&);
   void (*attend)(const Attention&);
+  void (*attend_backward)(const Attention&, const AttentionGradient&);
   void (*attend_to_pages)(const PagedAttention&);
   void (*multiply_packed)(const PackedProduct&);
+  void (*reduce)(const Reduction&);
 };
 
 // The table for this CPU. PyTorch's ATEN_CPU_CAPABILITY can choose a lesser one.

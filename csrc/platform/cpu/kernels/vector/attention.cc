@@ -1,36 +1,19 @@
-#include <cmath>
-
 #include "platform/cpu/kernels/parallel.h"
 #include "platform/cpu/kernels/scratch.h"
+#include "platform/cpu/kernels/vector/attention_row.h"
 #include "platform/cpu/kernels/vector/tile.h"
 
 namespace tpu::cpu_kernels::TPU_ISA {
 namespace {
 
-struct Query {
-  int64_t batch, head, position;
-};
-
-int64_t visible_keys(const Attention& a, int64_t position) {
-  return a.causal ? std::min(position + 1, a.key_count) : a.key_count;
-}
-
 // Turns the first `count` products of a query with the keys into weights, and gives the inverse of
-// their sum. A query that may attend to nothing gets zeros.
+// their sum before dropout. A query that may attend to nothing gets zeros.
 [[gnu::flatten]] float weigh(const Attention& a, const Query& query, float* scores, int64_t count) {
-  const auto [batches, heads, positions, keys] = a.bias_shape;
-  const float* bias = a.bias;
-  if (bias != nullptr) {
-    const int64_t plane = (batches > 1 ? query.batch : 0) * heads + (heads > 1 ? query.head : 0);
-    bias += (plane * positions + (positions > 1 ? query.position : 0)) * keys;
-  }
-  const auto visible = static_cast<int32_t>(visible_keys(a, query.position));
+  const Row row(a, query);
   Floats peaks = splat(-INFINITY);
   for (int32_t i = 0; i < count; i += kLanes) {
     const Lanes lanes = first_lanes(count - i);
-    Floats x = load(scores + i, lanes) * a.scale;
-    if (bias != nullptr) x += keys > 1 ? load(bias + i, lanes) : splat(*bias);
-    x = lane_numbers() + i < visible ? x : splat(-INFINITY);
+    const Floats x = row.scores(load(scores + i, lanes), i, lanes);
     peaks = x > peaks ? x : peaks;
     store(scores + i, x, lanes);
   }
@@ -41,11 +24,13 @@ int64_t visible_keys(const Attention& a, int64_t position) {
   for (int32_t i = 0; i < count; i += kLanes) {
     const Lanes lanes = first_lanes(count - i);
     const Floats weights = exp_of_negative(load(scores + i, lanes) - peak);
-    totals += lane_numbers() + i < visible ? weights : Floats{};
-    store(scores + i, weights, lanes);
+    totals += row.is_visible(i) ? weights : Floats{};
+    store(scores + i, a.dropout ? weights * row.dropout_factors(i) : weights, lanes);
   }
-  const float total = add_lanes(std::array{totals})[0];
-  return total == 0 ? 1 : 1 / total;
+  float total = add_lanes(std::array{totals})[0];
+  if (total == 0) total = 1;
+  if (a.log_sum_exp != nullptr) a.log_sum_exp[row_number(a, query)] = peak + std::log(total);
+  return 1 / total;
 }
 
 void write_result(const Attention& a, const Query& query, const float* sums, float factor) {
@@ -55,11 +40,6 @@ void write_result(const Attention& a, const Query& query, const float* sums, flo
     const Lanes lanes = first_lanes(a.value_depth - i);
     store(result + i, load(sums + i, lanes) * factor, lanes);
   }
-}
-
-Matrix transposed(Matrix matrix) {
-  matrix.transposed = true;
-  return matrix;
 }
 
 // All the queries that share a key head are the rows of one product, with the keys where they lie.

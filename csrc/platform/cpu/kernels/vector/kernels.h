@@ -8,8 +8,10 @@ namespace tpu::cpu_kernels::TPU_ISA {
 void multiply(const Product& product);
 void convolve(const Convolution& convolution);
 void attend(const Attention& attention);
+void attend_backward(const Attention& attention, const AttentionGradient& gradient);
 void attend_to_pages(const PagedAttention& attention);
 void multiply_packed(const PackedProduct& product);
+void reduce(const Reduction& reduction);
 
 // For one pair of matrices, of which `b` is read once and where it lies. With `pairs`, both hold
 // two bfloat16 of their depth in place of each float.

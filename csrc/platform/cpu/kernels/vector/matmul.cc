@@ -65,7 +65,8 @@ void multiply(const Product& product) {
   }
   const bool pairs = pair_up(p);
   // With fewer rows, memory is the limit anyway. With more, copying `b` costs next to nothing.
-  const bool has_some_rows = p.rows > (pairs ? 24 : 12) && p.rows <= kMostRows;
+  const int64_t fewest_rows = pairs || (kLanes == 8 && p.b.bfloat16) ? 24 : 12;
+  const bool has_some_rows = p.rows > fewest_rows && p.rows <= kMostRows;
   if (has_some_rows && p.batch == 1 && !p.a.transposed && p.b.transposed && p.columns >= p.rows &&
       p.depth >= kDepthUnit) {
     const auto strips = [&](int64_t output, int64_t count, int64_t k, int64_t depth, float* room) {
@@ -86,6 +87,7 @@ void multiply(const Product& product) {
   });
 }
 
-extern const VectorKernels kTable{multiply, convolve, attend, attend_to_pages, multiply_packed};
+extern const VectorKernels kTable{multiply,        convolve,        attend, attend_backward,
+                                  attend_to_pages, multiply_packed, reduce};
 
 }  // namespace tpu::cpu_kernels::TPU_ISA
