@@ -249,14 +249,19 @@ class Search {
   }
 
   // The turns of a small loop are launched many at a time, and those that are left over a few at
-  // a time and then singly. So it takes the same few blocks, whatever its length.
+  // a time and then singly. So it takes the same few blocks, whatever its length. Turns with much
+  // work but little to compile, as in an optimiser, go in pairs, which a device can overlap.
   std::vector<Range> bundled() const {
+    constexpr double kLargestPaired = 20, kMostPairedWork = 32 * kWorkOfALaunch;
+    constexpr size_t kFewestPaired = 16;
     const auto line = places();
     std::vector<Range> ranges;
     for (size_t i = 0, count = 0; i < line.size(); i += count) {
       const auto [first, part] = line[i];
-      const double most = kWorkOfALaunch / costs_.work(first, first + part->length);
-      count = std::bit_floor(static_cast<size_t>(std::max(most, 1.0)));
+      const double work = costs_.work(first, first + part->length);
+      const bool pairs = part->starts.size() >= kFewestPaired && work <= kMostPairedWork &&
+                         costs_.size(first, first + part->length) <= kLargestPaired;
+      count = std::bit_floor(static_cast<size_t>(std::max(kWorkOfALaunch / work, pairs ? 2. : 1.)));
       const auto is_other = [&](const auto& entry) { return entry.second != line[i].second; };
       while (i + count > line.size() ||
              std::ranges::any_of(std::span(line).subspan(i, count), is_other))

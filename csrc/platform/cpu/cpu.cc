@@ -25,6 +25,21 @@ ir::Value widen_product(const ir::Node& node, const ir::Values& operands) {
   return with_operands(node, {convert(operands[0], node.dtype), convert(operands[1], node.dtype)});
 }
 
+// XLA's library copies a transposed right operand one element at a time, which for a few rows is
+// most of the product. So the weights go on the left, and the barrier keeps them there.
+ir::Value put_weights_first(const ir::Node& node, const ir::Values& operands) {
+  using namespace ir;
+  constexpr int64_t kLeastWeights = 1 << 15;
+  const auto& [transposed_a, transposed_b, precision] = node.as<attr::Matmul>();
+  if (node.shape.size() != 2 || transposed_a || !transposed_b || node.shape[0] == 1 ||
+      2 * node.shape[0] > node.shape[1] || operands[1].numel() < kLeastWeights) {
+    return {};
+  }
+  const Value product = make(Op::Matmul, node.dtype, {node.shape[1], node.shape[0]},
+                             {operands[1], operands[0]}, node.attributes);
+  return swap_last_axes(make(Op::Barrier, node.dtype, product.shape(), {product}));
+}
+
 // XLA moves a float8 as a float16, and may then round to that first. After rounding to an odd
 // number of six bits, that step is exact.
 ir::Value round_to_float8_once(const ir::Node& node, const ir::Values& operands) {
@@ -89,6 +104,7 @@ lower::Passes Cpu::passes() const {
               paged_attention_pass(pallas_, /*chip=*/""),
               rewriting("expand-packed-products", ir::Op::PackedMatmul, expand_packed_matmul),
               rewriting("expand-ragged-products", ir::Op::RaggedMatmul, expand_ragged_matmul),
+              rewriting("put-weights-first", ir::Op::Matmul, put_weights_first),
               rewriting("widen-products", ir::Op::Matmul, widen_product),
               rewriting("round-to-float8-once", ir::Op::Convert, round_to_float8_once),
               {"limit-fusion", limit_fusion},

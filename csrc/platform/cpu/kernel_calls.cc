@@ -108,7 +108,7 @@ Value sorted(const Node& node, const Values& operands) {
 // XLA's tree of windows passes over the elements several times.
 Value long_scan(const Node& node, const Value& x) {
   using enum DType;
-  constexpr int64_t kLeastElements = 1 << 14, kLeastLength = 16;
+  constexpr int64_t kLeastElements = 1 << 10, kLeastLength = 16;
   const auto& [combiner, axis] = node.as<attr::Scan>();
   if (x.numel() < kLeastElements || x.size(axis) < kLeastLength || combiner == Op::Xor ||
       !is_one_of(x, {F32, F64, S32, S64})) {

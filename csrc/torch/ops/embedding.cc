@@ -62,7 +62,9 @@ Values embedding_bag(V table, V indices, V offsets, bool /*by_frequency*/, int64
   check(
       ((positions(starts, 0) == 0) & (starts != 0)) | (starts > size_like(starts, indices.numel())),
       {Violation::BadValue});
-  const Value owner = convert(search_sorted(starts, item, true), index_dtype(bags)) - 1;
+  const Value one = constant(1, index_dtype(bags));
+  const Value begun = scatter(Op::Add, zeros(item.shape(), one.dtype()), {0}, {starts}, one);
+  const Value owner = scan(Op::Add, begun, 0) - 1;
   const Value bag = where(indices == size_like(indices, padding_row), -1, owner);
   const auto gathered = [&](Op combiner, const Dims& shape, V x) {
     return scatter(combiner, broadcast_to(identity_of(combiner, x.dtype()), shape), {0}, {bag}, x);
