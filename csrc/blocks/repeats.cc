@@ -53,7 +53,7 @@ struct Proposal {
 class Search {
  public:
   Search(const Sequence& sequence, const Costs& costs)
-      : costs_(costs), stretches_(sequence), parts_{{sequence.size(), {0}}} {
+      : sequence_(sequence), costs_(costs), stretches_(sequence), parts_{{sequence.size(), {0}}} {
     std::vector<Piece> alone;
     for (int32_t item = 0; item < sequence.size(); ++item) {
       if (!sequence.stands_alone(item)) continue;
@@ -248,6 +248,19 @@ class Search {
     return ranges;
   }
 
+  // A loop that reads nothing is cut while Python still holds temporaries of its last two turns, so
+  // those have more results than the two before. In a bundle they would make all store theirs.
+  bool ends_with_temporaries(int32_t turn) const {
+    const auto results = [&](int32_t first, int32_t end) {
+      return std::ranges::count_if(std::views::iota(first, end), [&](int32_t item) {
+        return sequence_.result_index(sequence_.position(item)) >= 0;
+      });
+    };
+    const int32_t end = sequence_.size();
+    return end >= 4 * turn &&
+           results(end - 2 * turn, end) > results(end - 4 * turn, end - 2 * turn) + 1;
+  }
+
   // The turns of a small loop are launched many at a time, and those that are left over a few at
   // a time and then singly. So it takes the same few blocks, whatever its length. Turns with much
   // work but little to compile, as in an optimiser, go in pairs, which a device can overlap.
@@ -255,6 +268,8 @@ class Search {
     constexpr double kLargestPaired = 20, kMostPairedWork = 32 * kWorkOfALaunch;
     constexpr size_t kFewestPaired = 16;
     const auto line = places();
+    const size_t spared =
+        line.size() > 2 && ends_with_temporaries(line.back().second->length) ? 2 : 0;
     std::vector<Range> ranges;
     for (size_t i = 0, count = 0; i < line.size(); i += count) {
       const auto [first, part] = line[i];
@@ -263,8 +278,8 @@ class Search {
                          costs_.size(first, first + part->length) <= kLargestPaired;
       count = std::bit_floor(static_cast<size_t>(std::max(kWorkOfALaunch / work, pairs ? 2. : 1.)));
       const auto is_other = [&](const auto& entry) { return entry.second != line[i].second; };
-      while (i + count > line.size() ||
-             std::ranges::any_of(std::span(line).subspan(i, count), is_other))
+      while (count > 1 && (i + count + spared > line.size() ||
+                           std::ranges::any_of(std::span(line).subspan(i, count), is_other)))
         count = count >= 32 ? count / 8 : 1;
       const int32_t end = first + static_cast<int32_t>(count) * part->length;
       ranges.push_back({first, end});
@@ -272,6 +287,7 @@ class Search {
     return ranges;
   }
 
+  const Sequence& sequence_;
   const Costs& costs_;
   Stretches stretches_;
   std::vector<Part> parts_;
