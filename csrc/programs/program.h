@@ -25,6 +25,8 @@ struct Program {
   std::vector<int32_t> flag_places;
   // Whether it was counted as compiled or loaded, and is yet to run.
   mutable std::atomic<bool> is_new{false};
+  // Whether all of its blocks have once been launched.
+  mutable std::atomic<bool> was_launched{false};
   // Counted only while it may earn a whole program.
   mutable std::atomic<int64_t> runs{0};
 };

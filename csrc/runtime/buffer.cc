@@ -1,5 +1,6 @@
 #include "runtime/buffer.h"
 
+#include "host/interrupt.h"
 #include "runtime/device.h"
 #include "runtime/transfer.h"
 
@@ -7,7 +8,13 @@ namespace tpu::runtime {
 
 Allocation::Allocation(pjrt::Buffer buffer, Device& device, ir::DType dtype, ir::Dims shape,
                        const char* origin)
+    : Allocation(std::make_shared<pjrt::Buffer>(std::move(buffer)), {}, device, dtype,
+                 std::move(shape), origin) {}
+
+Allocation::Allocation(SharedBuffer buffer, std::shared_future<void> promise, Device& device,
+                       ir::DType dtype, ir::Dims shape, const char* origin)
     : buffer_(std::move(buffer)),
+      promise_(std::move(promise)),
       device_(device),
       shape_(std::move(shape)),
       counted_{ir::product(shape_) * width(dtype),
@@ -32,16 +39,25 @@ HostBytes Allocation::elements() const {
 Allocation::~Allocation() { device_.memory.free(counted_); }
 
 const pjrt::Buffer& Allocation::buffer() const {
+  if (promise_.valid()) {
+    host::await(promise_);
+    if (!*buffer_) promise_.get();
+  }
+  return *shared_buffer();
+}
+
+const SharedBuffer& Allocation::shared_buffer() const {
   if (is_deferred_) {
     std::call_once(sending_, [this] {
       const HostBytes sent = elements();
-      buffer_ = send(device_, sent.get(), dtype_, shape_);
+      *buffer_ = send(device_, sent.get(), dtype_, shape_);
       device_.uploads.note_sent_as_is(dtype_, shape_);
       const std::scoped_lock lock(mutex_);
       elements_ = nullptr;
     });
   }
-  TPU_REQUIRE(buffer_, "a tensor of a run that is being planned has no memory");
+  TPU_REQUIRE(promise_.valid() || *buffer_,
+              "a tensor of a run that is being planned has no memory");
   return buffer_;
 }
 

@@ -16,14 +16,18 @@ class Allocation {
  public:
   Allocation(pjrt::Buffer buffer, Device& device, ir::DType dtype, ir::Dims shape,
              const char* origin = ir::current_origin());
+  // If there is a `promise`, the buffer is filled in by then; see runtime/launcher.h.
+  Allocation(SharedBuffer buffer, std::shared_future<void> promise, Device& device, ir::DType dtype,
+             ir::Dims shape, const char* origin);
   // The buffer is made when it is first asked for; runtime/uploads.h says why.
   Allocation(HostBytes elements, Device& device, ir::DType dtype, ir::Dims shape);
   Allocation(const Allocation&) = delete;
   Allocation& operator=(const Allocation&) = delete;
   ~Allocation();
 
-  // Throws for the stand-ins of a dry run.
+  // Both throw for the stand-ins of a dry run. The first waits for one that is promised.
   const pjrt::Buffer& buffer() const;
+  const SharedBuffer& shared_buffer() const;
   // Null, unless the host still has them.
   HostBytes elements() const;
   Device& device() const { return device_; }
@@ -32,14 +36,10 @@ class Allocation {
   int64_t bytes() const { return counted_.bytes; }
   uint64_t address() const { return counted_.address; }
   const char* origin() const { return counted_.origin; }
-  // Ends a donated allocation. Gives its handle, unless someone else still has the allocation.
-  static pjrt::Buffer unwrap(std::shared_ptr<const Allocation>&& donated) {
-    const auto last = std::move(donated);
-    return last.use_count() == 1 ? std::move(last->buffer_) : pjrt::Buffer();
-  }
 
  private:
-  mutable pjrt::Buffer buffer_;
+  SharedBuffer buffer_;
+  std::shared_future<void> promise_;
   Device& device_;
   ir::Dims shape_;
   diagnostics::MemoryUse::Buffer counted_;

@@ -4,6 +4,7 @@
 #include "runtime/cut_policy.h"
 #include "runtime/errors/flags.h"
 #include "runtime/launch.h"
+#include "runtime/launcher.h"
 #include "runtime/slot.h"
 #include "runtime/uploads.h"
 
@@ -20,6 +21,7 @@ struct Device {
   CutPolicy cut_policy;
   Uploads uploads;
   Flags flags;
+  Launcher launcher;
   // What has been launched, and may be running.
   LaunchQueue queue;
   // The hosts carry one collective at a time, and the plugin might run two blocks at once. So each

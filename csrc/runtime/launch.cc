@@ -27,13 +27,16 @@ Error describe(const char* origin, const ir::attr::Check& what) {
 
 }  // namespace
 
-Launch::Launch(programs::ProgramPtr program, std::vector<Part> parts,
-               const std::vector<const ir::Node*>& checks)
+Launch::Launch(programs::ProgramPtr program, const std::vector<const ir::Node*>& checks)
     : number_(++launches), program_(std::move(program)), flags_(checks.size()) {
   checks_.reserve(checks.size());
   for (const ir::Node* check : checks)
     checks_.push_back(
         {check->origin, check->as<ir::attr::Check>(), program_->flag_places[checks_.size()]});
+}
+
+void Launch::issue(std::vector<Part> parts, const std::exception_ptr& failure) {
+  failure_ = failure;
   events_.reserve(parts.size() + 1);
   for (Part& part : parts) {
     events_.push_back(std::move(part.done));
@@ -44,25 +47,36 @@ Launch::Launch(programs::ProgramPtr program, std::vector<Part> parts,
       const size_t count = program_->schedule.steps[step].checks.size();
       if (count == 0) continue;
       events_.push_back(parts[step].flags.to_host(std::span(flags_).subspan(place, count), 1));
-      buffers_.push_back(std::move(parts[step].flags));
+      buffers_.push_back(std::make_shared<pjrt::Buffer>(std::move(parts[step].flags)));
       place += count;
     }
   } catch (const Error&) {
     failure_ = std::current_exception();
   }
+  std::unique_lock lock(mutex_);
+  is_issued_ = true;
+  const std::vector<std::shared_ptr<void>> callbacks = std::move(callbacks_);
+  lock.unlock();
+  for (size_t i = 0; !callbacks.empty() && i < events_.size(); ++i)
+    events_[i].on_ready([callbacks] {});
+  failure ? issuing_.set_exception(failure) : issuing_.set_value();
 }
 
 uint64_t Launch::latest_number() { return launches; }
 
 // The plugin may still be writing to `flags_`.
-Launch::~Launch() { settle(); }
+Launch::~Launch() {
+  if (is_issued_) settle();
+}
 
 bool Launch::finished() const {
-  return settled_ || std::ranges::all_of(events_ | std::views::reverse, &pjrt::Event::ready);
+  return settled_ ||
+         (is_issued_ && std::ranges::all_of(events_ | std::views::reverse, &pjrt::Event::ready));
 }
 
 void Launch::await() const {
   if (settled_) return;
+  if (!is_issued_) host::await(issued_);
   // The last usually ends last, and then the others need no waiting.
   for (const pjrt::Event& event : events_ | std::views::reverse) host::await(event);
 }
@@ -71,11 +85,15 @@ void Launch::on_finish(std::function<void()> callback) const {
   // It is called when the last event lets go of this.
   const std::shared_ptr<void> shared(nullptr,
                                      [callback = std::move(callback)](void*) { callback(); });
+  std::unique_lock lock(mutex_);
+  if (!is_issued_) return callbacks_.push_back(shared);
+  lock.unlock();
   for (const pjrt::Event& event : events_) event.on_ready([shared] {});
 }
 
 void Launch::settle() {
   std::call_once(settling_, [this] {
+    issued_.wait();
     // Backwards, so that the first failure is kept, from which any others follow.
     for (const pjrt::Event& event : events_ | std::views::reverse) {
       try {

@@ -2,12 +2,16 @@
 #pragma once
 
 #include <deque>
+#include <future>
 #include <mutex>
 
 #include "ir/build/builder.h"
 #include "programs/program.h"
 
 namespace tpu::runtime {
+
+// The launcher holds these, so that it has no part in when memory counts as free.
+using SharedBuffer = std::shared_ptr<pjrt::Buffer>;
 
 class Launch {
  public:
@@ -16,15 +20,19 @@ class Launch {
     pjrt::Event done;
     pjrt::Buffer flags;
     // The handles of the buffers that it overwrites. Destroying one would wait for it to start.
-    std::vector<pjrt::Buffer> donated;
+    std::vector<SharedBuffer> donated;
   };
 
-  // There is a part for each step of the program, unless one of those could not be launched.
-  Launch(programs::ProgramPtr program, std::vector<Part> parts,
-         const std::vector<const ir::Node*>& checks = {});
+  explicit Launch(programs::ProgramPtr program, const std::vector<const ir::Node*>& checks = {});
   Launch(const Launch&) = delete;
   Launch& operator=(const Launch&) = delete;
   ~Launch();
+
+  // Once its blocks have been given to the plugin, which may be on another thread. There is a part
+  // for each step of the program, unless one of those could not be launched.
+  void issue(std::vector<Part> parts, const std::exception_ptr& failure = nullptr);
+  // Has that failure, if there was one.
+  const std::shared_future<void>& issued() const { return issued_; }
 
   bool finished() const;
   // Waits for the program, unless it is interrupted.
@@ -57,10 +65,15 @@ class Launch {
   std::vector<Check> checks_;
   std::vector<std::byte> flags_;
   // What must live until it has run.
-  std::vector<pjrt::Buffer> buffers_;
+  std::vector<SharedBuffer> buffers_;
   std::exception_ptr failure_;
   std::once_flag settling_;
-  std::atomic<bool> settled_{false};
+  std::atomic<bool> is_issued_{false}, settled_{false};
+  std::promise<void> issuing_;
+  std::shared_future<void> issued_ = issuing_.get_future();
+  // Guards the change of `is_issued_`, and what waits for that to be called when it has finished.
+  mutable Mutex mutex_;
+  mutable std::vector<std::shared_ptr<void>> callbacks_;
 };
 using LaunchPtr = std::shared_ptr<Launch>;
 

@@ -80,6 +80,7 @@ std::vector<AllocationPtr> padded_as(const std::vector<const ir::Node*>& inputs,
     require_memory(device, ir::product(shape) * width(dtype));
     auto execution = Runtime::get().runner.execute(*program->blocks[step], device,
                                                    std::array{allocations[i]->buffer().get()});
+    ++Runtime::get().diagnostics.metrics.launches;
     allocations[i] = std::make_shared<Allocation>(std::move(execution.outputs[0]), device, dtype,
                                                   shape, allocations[i]->origin());
     // If the device fails in the copy, what replaces the buffer is lost. A small one is not worth

@@ -99,12 +99,15 @@ void require_memory(Device& device, int64_t bytes) {
   });
 }
 
-void require_room(Device& device, int64_t bytes) {
+int64_t free_bytes(Device& device) {
   Runtime& runtime = Runtime::get();
-  if (!runtime.backend().has_memory_limit) return;
+  if (!runtime.backend().has_memory_limit) return INT64_MAX;
   const auto memory = runtime.backend().client.memory(runtime.pjrt_device(device.index));
-  const int64_t free =
-      (memory ? memory->limit : INT64_MAX) - device.memory.snapshot().bytes.current;
+  return (memory ? memory->limit : INT64_MAX) - device.memory.snapshot().bytes.current;
+}
+
+void require_room(Device& device, int64_t bytes) {
+  const int64_t free = free_bytes(device);
   if (bytes > free) {
     throw Error(ErrorKind::OutOfMemory,
                 str("device \"tpu\" is out of memory: it needs ", bytes >> 20, " MB more, and has ",

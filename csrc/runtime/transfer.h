@@ -17,6 +17,8 @@ ir::Value copy_to_device(const ir::Value& value, int device);
 void require_memory(Device& device, int64_t bytes);
 // Throws if the device has a limit that these bytes would pass. For what the plugin cannot yet see.
 void require_room(Device& device, int64_t bytes);
+// Under that limit, if there is one.
+int64_t free_bytes(Device& device);
 pjrt::Buffer send(const Device& device, const void* source, ir::DType dtype, const ir::Dims& shape);
 // It may wait on the host; see runtime/uploads.h.
 ir::Value make_upload(Device& device, const void* source, ir::DType dtype, const ir::Dims& shape);

@@ -109,7 +109,7 @@ def test_a_block_that_cannot_be_launched_loses_nothing():
         torch.tpu.synchronize()
         # By then, twenty of them have been overwritten.
         update()
-        fail("launch", after=20)
+        fail("launch", after=10)
         with pytest.raises(RuntimeError, match="the launch failed"):
             torch.tpu.synchronize()
         assert [x[0].item() for x in tensors] == [2] * 40
@@ -122,6 +122,78 @@ def test_a_block_that_cannot_be_launched_loses_nothing():
         del doubled
         assert [x[0].item() for x in tensors] == [3] * 40
     """)
+
+
+MANY_BLOCKS = """
+        def deep(x):
+            for weight in weights:
+                x = (x @ weight).softmax(1).cumsum(1) @ weight
+            return x
+
+        def launches(action):
+            before = _C.block_metrics()["launches"]
+            result = action()
+            torch.tpu.current_stream().query()
+            return result, _C.block_metrics()["launches"] - before
+
+        weights = [torch.eye(256).to("tpu") for _ in range(80)]
+        x = torch.ones(256, 256).to("tpu")
+        expected, count = launches(lambda: deep(x))
+        expected = expected.cpu()
+        assert count > 32
+"""
+
+
+def test_the_host_does_not_wait_for_a_program_of_many_blocks():
+    script = """
+        with torch.tpu.graph(graph := torch.tpu.TPUGraph()):
+            replayed = deep(x)
+        graph.replay()
+        assert torch.allclose(replayed.cpu(), expected)
+
+        fail("hang")
+        y, again = launches(lambda: deep(x))
+        graph.replay()
+        (end := torch.tpu.Event()).record()
+        assert again == count and not end.query()
+        interrupt_soon()
+        with pytest.raises(KeyboardInterrupt):
+            torch.tpu.synchronize()
+    """
+    run_strictly(MANY_BLOCKS + script)
+
+
+def test_a_later_program_overwrites_nothing_that_an_earlier_has_yet_to_read():
+    script = """
+        for turn in range(6):
+            start, end = (torch.tpu.Event(enable_timing=True) for _ in range(2))
+            start.record()
+            y, _ = launches(lambda: deep(x))
+            # The first of these is new, and the others are handed over.
+            weights[-1].mul_(2)
+            end.record()
+            assert torch.allclose(y.cpu(), expected)
+            end.synchronize()
+            assert start.elapsed_time(end) > 0
+            weights[-1].div_(2)
+            torch.tpu.synchronize()
+    """
+    run_strictly(MANY_BLOCKS + script)
+
+
+def test_a_launch_that_fails_in_the_background_is_raised_by_a_read():
+    script = """
+        fail("launch", after=20)
+        y, _ = launches(lambda: deep(x))
+        with pytest.raises(RuntimeError, match="the launch failed"):
+            y.cpu()
+        with pytest.raises(RuntimeError, match="the program that was to compute it failed"):
+            (y + 1).cpu()
+        del y
+        assert torch.equal(deep(x).cpu(), expected)
+        torch.tpu.synchronize()
+    """
+    run_strictly(MANY_BLOCKS + script)
 
 
 def test_what_a_chip_says_of_its_memory_is_believed():

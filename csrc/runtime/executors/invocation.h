@@ -1,6 +1,7 @@
 #pragma once
 
 #include "host/interrupt.h"
+#include "runtime/executors/step_launches.h"
 #include "runtime/runtime.h"
 
 namespace tpu::runtime {
@@ -15,10 +16,11 @@ class Invocation final : public Prepared {
  private:
   programs::Selection select() const;
   programs::ProgramSelector::Inputs padding_of_inputs() const;
-  void upload_scalars();
   void require_memory() const;
-  std::shared_ptr<pjrt::Buffer> next_turn() const;
-  void launch_step(size_t index, const std::vector<bool>& donatable);
+  bool should_hand_over() const;
+  void give_up(const std::vector<int32_t>& overwritten);
+  void launch_here();
+  void hand_over();
 
   // The other ranks would not agree on a program a second time.
   host::Interruptibility interruptibility_;
@@ -30,13 +32,9 @@ class Invocation final : public Prepared {
   const programs::Program& program_;
   // One buffer may be two inputs with different padding, and then is replaced for the second.
   std::vector<AllocationPtr> inputs_;
-  // The registers after the inputs.
-  std::vector<pjrt::Buffer> made_;
-  // The words of each step. Those that are equal, as the layers of a model have, share a buffer.
-  std::vector<PJRT_Buffer*> words_;
-  std::vector<pjrt::Buffer> word_buffers_;
-  std::vector<Launch::Part> parts_;
-  bool has_taken_turn_ = false, has_overwritten_inputs_ = false;
+  std::shared_ptr<StepLaunches> steps_;
+  // To the device's launcher.
+  bool hands_over_ = false;
 };
 
 }  // namespace tpu::runtime

@@ -39,12 +39,16 @@ Value Runner::exchange(Device& device, collectives::Group& group, const std::vec
   runtime_.diagnostics.reports.deliver();
 
   device.queue.make_room();
+  device.launcher.await();
   auto [buffers, done] = execute(*program->blocks[0], device, std::array{operand->buffer().get()},
                                  {}, group.next_launch_id(devices));
   ++runtime_.diagnostics.metrics.executions;
+  ++runtime_.diagnostics.metrics.launches;
   std::vector<Launch::Part> parts;
   parts.push_back({std::move(done)});
-  device.queue.push(std::make_shared<Launch>(program, std::move(parts)));
+  const auto launch = std::make_shared<Launch>(program);
+  launch->issue(std::move(parts));
+  device.queue.push(launch);
   const ir::Dims& shape = program->outputs[0].shape;
   return make_data(std::make_shared<Allocation>(std::move(buffers[0]), device, x.dtype(), shape),
                    x.dtype(), shape);
@@ -59,7 +63,6 @@ pjrt::Execution Runner::execute(const programs::Block& block, const Device& devi
   pjrt::Execution execution =
       block.executable.execute(runtime_.pjrt_device(device.index), arguments,
                                block.results.size() + (gives_turn ? 1 : 0), kept, launch_id);
-  ++runtime_.diagnostics.metrics.launches;
   if (start != 0) {
     execution.done.on_ready(
         [&timeline, start, index = device.index, name = "program " + block.key.hex()] {

@@ -65,6 +65,7 @@ void print_unreported_errors() {
   for (int device = 0; device < device::device_count(); ++device) {
     if (!host::was_ever_interrupted()) attempt([&] { runtime::cut_checks(device); });
     attempt([&] { runtime.device(device).queue.drain(); });
+    runtime.device(device).launcher.await();
   }
   attempt([&] { std::ranges::for_each(runtime.errors.take_unreported(), print); });
 }
