@@ -176,6 +176,7 @@ build/serve-peer/ready: benchmarks/requirements-serving.txt build/serve/ready
 bench-serving: setup build/serve-peer/ready
 	build/serve-peer/bin/python benchmarks/serving.py --python build/serve/bin/python
 	build/serve-peer/bin/python benchmarks/batching.py
+	build/serve-peer/bin/python benchmarks/llama_cpp.py
 
 bench-quantized: setup build/serve-peer/ready
 	build/serve-peer/bin/python benchmarks/quantized.py

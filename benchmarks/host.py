@@ -16,7 +16,7 @@ import torch
 import transformers
 
 tpu = torch.get_device_module("tpu")
-TOKENS, ROUNDS = 64, 15
+TOKENS, OPS, ROUNDS = 64, 4000, 15
 
 
 def narrow_model() -> Any:
@@ -74,6 +74,18 @@ def stepping(model: Any, trains: bool) -> tuple[Callable[[], object], Callable[[
     return launched, lambda: (graph.replay(), loss)
 
 
+def recording(device: str) -> Callable[[], object]:
+    """Too few ops for a cut, and nothing keeps their result, so none is launched."""
+    ones = torch.ones(8, 8).to(device)
+
+    def record() -> None:
+        x = ones
+        for _ in range(OPS // 2):
+            x = (x * 0.5).add_(ones)
+
+    return record
+
+
 def report(title: str, ways: dict[str, Callable[[], object]], units: int = 1) -> None:
     for action in (*ways.values(), *ways.values()):
         seconds(action)
@@ -81,7 +93,7 @@ def report(title: str, ways: dict[str, Callable[[], object]], units: int = 1) ->
     for i, name in enumerate(ways):
         times, shares = [each[i] for each in rounds], [each[i] / each[0] for each in rounds]
         print(
-            f"| {title} | {name} | {1000 * statistics.median(times):.2f} ms | "
+            f"| {title} | {name} | {1000 * statistics.median(times):.3g} ms | "
             f"{statistics.median(shares):.3f} |",
             flush=True,
         )
@@ -99,3 +111,4 @@ if __name__ == "__main__":
     for name, is_training in (("A forward pass", False), ("A training step", True)):
         eager, replay = stepping(copy.deepcopy(placed), is_training)
         report(name, {"eager": eager, "replayed": replay})
+    report("An op", {"PyTorch's CPU backend": recording("cpu"), "recorded": recording("tpu")}, OPS)

@@ -1,11 +1,19 @@
-"""Writes a Llama of Transformers as a file of llama.cpp, which is a peer in two benchmarks."""
+"""Writes a Llama of Transformers as a file of llama.cpp, which is a peer in several benchmarks.
+
+As a script, it times a token of the workloads `generate-f32` and `generate-bf16` on both sides.
+"""
 
 import json
 import pathlib
+import subprocess
+import tempfile
+import timeit
 from typing import Any
 
 import gguf
 import torch
+import transformers
+from workloads import SMOL, SYSTEMS, generate
 
 
 def _add_vocabulary(writer: Any, folder: str | None, size: int) -> None:
@@ -49,3 +57,26 @@ def write(model: Any, path: pathlib.Path, tokenizer_folder: str | None = None) -
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
+
+
+def token_milliseconds(file: pathlib.Path, tokens: int) -> float:
+    """The best of five runs, with no prompt."""
+    options = f"-p 0 -n {tokens} -r 5 -t {torch.get_num_threads()} -o json".split()
+    (run,) = json.loads(subprocess.check_output(["llama-bench", "-m", file, *options]))
+    return float(min(run["samples_ns"]) / 1e6 / tokens)
+
+
+def compare(dtype: torch.dtype) -> None:
+    workload = generate(SYSTEMS["tpu"], dtype, batch=1)
+    ours = min(timeit.repeat(lambda: workload.step().cpu(), number=1, repeat=7)) / workload.units
+    with tempfile.TemporaryDirectory() as folder:
+        file = pathlib.Path(folder, "model")
+        write(transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype=dtype), file)
+        theirs = token_milliseconds(file, workload.units)
+    print(f"| {dtype} | {ours * 1e3:.1f} | {theirs:.1f} |", flush=True)
+
+
+if __name__ == "__main__":
+    print("| A token, ms | tpu | llama.cpp |\n|---|---|---|")
+    for each in (torch.float32, torch.bfloat16):
+        compare(each)

@@ -52,11 +52,16 @@ def by_system(run: Run, title: str, cell: Callable[[dict[str, Any]], str]) -> st
 
 
 def ratios(run: Run) -> str:
-    contests = [(OURS, PEERS), (("tpu",), ("eager",))]
+    contests: dict[str, tuple[Iterable[str], Iterable[str]]] = {
+        "Our best over the best peer": (OURS, PEERS),
+        "tpu over eager": (["tpu"], ["eager"]),
+    }
+    if all("tpu-plain" in each["systems"] for each in run["workloads"].values()):
+        contests["tpu-plain over the best peer"] = (["tpu-plain"], PEERS)
     rows = []
     for name, each in run["workloads"].items():
         row = [name]
-        for contest in contests:
+        for contest in contests.values():
             rounds = speedups(each["systems"], *contest)
             row.append(f"{statistics.median(rounds):.2f} ({min(rounds):.2f} to {max(rounds):.2f})")
         seconds = min(time_of(each["systems"][s]) for s in OURS if s in each["systems"]) / 1e3
@@ -66,17 +71,18 @@ def ratios(run: Run) -> str:
     if models := models_of(run).values():
         means = [
             statistics.geometric_mean(statistics.median(speedups(m["systems"], *c)) for m in models)
-            for c in contests
+            for c in contests.values()
         ]
         rows.append(["Geometric mean of the models", *(f"{mean:.2f}" for mean in means), "", ""])
-    header = [
-        "Speed-up",
-        "Our best over the best peer",
-        "tpu over eager",
-        "FLOP limit",
-        "Bandwidth",
-    ]
-    return table(header, rows)
+    return table(["Speed-up", *contests, "FLOP limit", "Bandwidth"], rows)
+
+
+def first_calls(run: Run) -> str:
+    systems = [each["systems"] for each in models_of(run).values()]
+    shares = [s["inductor"]["first_s"] / s["tpu"]["first_s"] for s in systems if "inductor" in s]
+    if not shares:
+        return ""
+    return f"Inductor's first call takes {statistics.geometric_mean(shares):.1f} times tpu's."
 
 
 def tables(run: Run) -> str:
@@ -87,6 +93,7 @@ def tables(run: Run) -> str:
             ratios(run),
             by_system(run, "Step, ms", lambda result: f"{three_digits(time_of(result)):g}"),
             by_system(run, "First call, s", lambda result: f"{result['first_s']:.1f}"),
+            first_calls(run),
             by_system(run, "Peak memory, MB", lambda result: str(result["mb"])),
             by_system(run, "Difference from eager", lambda result: f"{result['difference']:.1g}"),
         ]

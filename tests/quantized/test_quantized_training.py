@@ -37,6 +37,21 @@ def test_qlora_matches_the_cpu_in_the_executions_of_lora(tmp_path):
     assert losses[-1] < losses[0] and executions <= 2
 
 
+def test_qlora_on_lengths_that_change_settles_with_no_warning(tmp_path, recwarn, unverified):
+    nf4(build(), tmp_path, bnb_4bit_use_double_quant=True)
+    config = peft.LoraConfig(r=4, target_modules="all-linear")
+    model = peft.get_peft_model(peft.prepare_model_for_kbit_training(load(tmp_path, "tpu")), config)
+    optimizer = torch.optim.AdamW(x for x in model.train().parameters() if x.requires_grad)
+    for step in range(30):
+        tokens = torch.randint(64, (2, 17 + step * 7 % 15)).to("tpu")
+        with counting() as grown:
+            model(tokens, labels=tokens).loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        assert grown["programs"] == 0 or step < 10
+    assert not [each for each in recwarn if "keeps compiling" in str(each.message)]
+
+
 def test_float8_training_matches_its_emulation():
     from torchao.float8 import Float8LinearConfig, convert_to_float8_training
 

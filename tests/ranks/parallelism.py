@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import warnings
 
 import tiny_models
 import torch
@@ -78,7 +79,7 @@ def pipeline(rank, size):
                 optimizer.zero_grad()
         return grown["programs"]
 
-    batches = torch.randn(4, 8, 8)
+    batches = torch.randn(4, 32, 8)
     for kind, per_rank in ((pipelining.Schedule1F1B, 1), (pipelining.ScheduleInterleaved1F1B, 2)):
         whole = nn.Sequential(
             *(nn.Sequential(nn.Linear(8, 8), nn.Tanh()) for _ in range(size * per_rank))
@@ -87,12 +88,15 @@ def pipeline(rank, size):
         stages = [
             pipelining.PipelineStage(x, i, len(whole), torch.device("tpu")) for i, x in own.items()
         ]
-        schedule = kind(stages if per_rank > 1 else stages[0], 4, loss_fn=functional.mse_loss)
+        schedule = kind(stages if per_rank > 1 else stages[0], 32, loss_fn=functional.mse_loss)
 
         def step(x, schedule=schedule):
             schedule.step(*[x.to("tpu")][: rank == 0], target=x.sin().to("tpu"))
 
-        assert train(own.values(), step) == 0
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            assert train(own.values(), step) == 0
+        assert not [each for each in caught if "keeps compiling" in str(each.message)]
         train(whole, lambda x, whole=whole: functional.mse_loss(whole(x), x.sin()).backward())
         for i, layer in own.items():
             assert_close(training.weights(layer), training.weights(whole[i]))
