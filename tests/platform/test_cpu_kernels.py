@@ -135,14 +135,14 @@ def test_the_weight_gradient_of_groups_does_not_cost_their_square(
 @pytest.mark.parametrize("poisoned", [False, True])
 def test_winograds_convolution_rounds_little_and_keeps_infinity_local(poisoned, unverified):
     cases = [((3, 70, 13, 18), 50, 1), ((2, 32, 8, 8), 32, 1), ((2, 130, 40, 300), 33, (0, 3))]
-    for shape, outputs, padding in cases:
+    for shape, outputs, border in cases:
         x, weight = torch.randn(shape), torch.randn(outputs, shape[1], 3, 3) / (9 * shape[1]) ** 0.5
         x[1, 5, 4, 6] = torch.inf if poisoned else 1
 
-        def program(device, x, weight, bias, padding=padding):
+        def program(device, x, weight, bias, border=border):
             wide = torch.float64 if device == "cpu" else torch.float32
             return (
-                F.conv2d(x.to(wide), weight.to(wide), bias.to(wide), padding=padding).relu().float()
+                F.conv2d(x.to(wide), weight.to(wide), bias.to(wide), padding=border).relu().float()
             )
 
         compare(program, x, weight, torch.randn(outputs), rtol=0, atol=2e-5)

@@ -9,6 +9,8 @@
 namespace tpu::cpu_kernels::TPU_ISA {
 namespace {
 
+auto is_nan(auto x) { return x != x; }  // NOLINT(misc-redundant-expression)
+
 // Each takes vectors or single numbers. NaN beats all.
 struct Sum {
   template <class T>
@@ -19,17 +21,13 @@ struct Most {
   template <class T>
   static constexpr T kIdentity =
       std::is_integral_v<T> ? std::numeric_limits<T>::min() : -std::numeric_limits<T>::infinity();
-  static auto combine(auto a, auto b) {
-    return (a > b) | (a != a) ? a : b;
-  }  // NOLINT(*-redundant-*)
+  static auto combine(auto a, auto b) { return (a > b) | is_nan(a) ? a : b; }
 };
 struct Least {
   template <class T>
   static constexpr T kIdentity =
       std::is_integral_v<T> ? std::numeric_limits<T>::max() : std::numeric_limits<T>::infinity();
-  static auto combine(auto a, auto b) {
-    return (a < b) | (a != a) ? a : b;
-  }  // NOLINT(*-redundant-*)
+  static auto combine(auto a, auto b) { return (a < b) | is_nan(a) ? a : b; }
 };
 
 template <class Combiner, class T>
