@@ -248,6 +248,13 @@ class Search {
     return ranges;
   }
 
+  bool is_elementwise(int32_t first, int32_t end) const {
+    return std::ranges::all_of(std::views::iota(first, end), [&](int32_t item) {
+      const ir::Op op = sequence_.trace()[sequence_.position(item)].op;
+      return ir::is_elementwise(op) || op == ir::Op::Reshape;
+    });
+  }
+
   // A loop that reads nothing is cut while Python still holds temporaries of its last two turns, so
   // those have more results than the two before. In a bundle they would make all store theirs.
   bool ends_with_temporaries(int32_t turn) const {
@@ -262,8 +269,9 @@ class Search {
   }
 
   // The turns of a small loop are launched many at a time, and those that are left over a few at
-  // a time and then singly. So it takes the same few blocks, whatever its length. Turns with much
-  // work but little to compile, as in an optimiser, go in pairs, which a device can overlap.
+  // a time and then singly. So it takes the same few blocks, whatever its length. Short turns of
+  // much elementwise work, as in an optimiser, go in pairs. A device can overlap those, and they
+  // have no temporaries to hold together.
   std::vector<Range> bundled() const {
     constexpr double kLargestPaired = 20, kMostPairedWork = 32 * kWorkOfALaunch;
     constexpr size_t kFewestPaired = 16;
@@ -275,7 +283,8 @@ class Search {
       const auto [first, part] = line[i];
       const double work = costs_.work(first, first + part->length);
       const bool pairs = part->starts.size() >= kFewestPaired && work <= kMostPairedWork &&
-                         costs_.size(first, first + part->length) <= kLargestPaired;
+                         costs_.size(first, first + part->length) <= kLargestPaired &&
+                         is_elementwise(first, first + part->length);
       count = std::bit_floor(static_cast<size_t>(std::max(kWorkOfALaunch / work, pairs ? 2. : 1.)));
       const auto is_other = [&](const auto& entry) { return entry.second != line[i].second; };
       while (count > 1 && (i + count + spared > line.size() ||

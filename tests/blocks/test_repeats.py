@@ -127,6 +127,24 @@ def test_a_single_scalar_reaches_its_block(dtype):
     assert grown["launches"] > grown["executions"]
 
 
+def test_a_long_loop_that_reads_nothing_compiles_its_turns_once():
+    with counting() as grown:
+        x = torch.arange(11, device="tpu")
+        for _ in range(5000):
+            x = ((x * 31 + 7) ^ 5) % 65521
+        x.cpu()
+    assert grown["executions"] > 2 and grown["programs"] == 1
+
+
+def test_large_elementwise_updates_are_launched_in_pairs():
+    tensors = [torch.ones(1 << 19).to("tpu") for _ in range(48)]
+    with counting() as grown:
+        for x in tensors:
+            x.mul_(3).add_(1).abs_().sub_(2)
+        torch.tpu.synchronize()
+    assert grown["launches"] <= 26 and all(x[-1].item() == 2 for x in tensors)
+
+
 def test_an_optimiser_compiles_each_shape_once():
     def step(device, *gradients):
         weights = [torch.ones(each.shape).to(device).requires_grad_() for each in gradients]
