@@ -98,7 +98,8 @@ TEST(an_optimiser_is_taken_parameter_by_parameter) {
   const blocks::Split split = model.split().value_or(blocks::Split());
   size_t results = 0;
   for (const auto& step : split.schedule.steps) results += step.results.size();
-  EXPECT(results == weights.size() && split.blocks.size() <= 3);
+  // For each shape a pair, and one that is left over.
+  EXPECT(results == weights.size() && split.blocks.size() <= 6);
 }
 
 TEST(what_does_not_repeat_is_cut_into_blocks_of_bounded_size) {

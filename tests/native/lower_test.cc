@@ -212,7 +212,24 @@ TEST(kernels_take_large_products_sorts_and_attention) {
   const Sorted sorted = sort(input({100}), 0, false);
   EXPECT(After("call-kernels", sorted.values + convert(sorted.indices, DType::F32))
              .count(Op::Kernel) == 1);
-  EXPECT(After("call-kernels", attention(32)[0]).count(Op::Attention) == 0);
+  EXPECT(After("call-attention-kernels", attention(32)[0]).count(Op::Attention) == 0);
+}
+
+TEST(a_kernel_takes_a_long_reduction_of_what_is_stored) {
+  const auto kernels = [](const Value& x) {
+    return After("call-kernels", sum(x, {0, 2})).count(Op::Kernel);
+  };
+  EXPECT(kernels(input({3, 5, 100})) == 1 && kernels(input({3, 5, 8})) == 0);
+  EXPECT(kernels(broadcast(input({5}), {3, 5, 100}, {1})) == 0);
+}
+
+TEST(large_weights_go_first_in_a_product_of_few_rows) {
+  const auto barriers = [](int64_t rows) {
+    const Value weights = swap_last_axes(input({512, 256}));
+    return After("put-weights-first", matmul(input({rows, 256}), weights, Precision::Highest))
+        .count(Op::Barrier);
+  };
+  EXPECT(barriers(16) == 1 && barriers(1) == 0 && barriers(512) == 0);
 }
 
 TEST(a_product_of_narrow_floats_is_widened) {
