@@ -1,13 +1,15 @@
 // When a few rows meet a large matrix, as in decoding, the limit is the speed of memory.
 #include "platform/cpu/kernels/parallel.h"
 #include "platform/cpu/kernels/scratch.h"
+#include "platform/cpu/kernels/streaming.h"
 #include "platform/cpu/kernels/vector/kernels.h"
 
 namespace tpu::cpu_kernels::TPU_ISA {
 namespace {
 
-constexpr int64_t kPrefetchBytes = 2048;
+constexpr int64_t kLine = 64;
 constexpr int kTileColumns = 4;
+constexpr int64_t kLeastSharedElements = 1 << 14;
 
 // What the lanes of the matrix hold.
 enum class Form : uint8_t {
@@ -24,17 +26,84 @@ Floats half_of(Floats pairs, int half) {
   return reinterpret_cast<Floats>(half == 0 ? bits << 16 : bits & ~0xffff);
 }
 
-// Dot products of kRows rows with kTileColumns columns of a transposed matrix.
-template <int kRows, Form kForm, class Element>
+// The columns of a transposed matrix that one tile has. Several tiles may pass over them, and those
+// share the work of fetching the next ones. These two are the ways to choose them.
+//
+// Neighbours, whose results are stored together, and which are fetched as one run of memory.
+template <class Element>
+class Neighbours {
+ public:
+  Neighbours(const Product& p, int64_t number, int64_t row, int64_t rows)
+      : first_(number * kTileColumns),
+        count_(std::min<int64_t>(kTileColumns, p.columns - first_)),
+        step_(divide_up(kStepBytes * rows, p.rows)) {
+    constexpr int64_t kPrefetchBytes = 2048;
+    const int64_t tile_bytes = kTileColumns * p.b.stride * sizeof(Element);
+    ahead_ = static_cast<const char*>(p.b.data) + (number + 1) * tile_bytes + kPrefetchBytes +
+             tile_bytes * row / p.rows;
+  }
+
+  int64_t operator[](int c) const { return first_ + std::min<int64_t>(c, count_ - 1); }
+  void prefetch(const auto& /*weights*/, int64_t /*k*/) {
+    unroll<divide_up(kStepBytes, kLine)>([&](int line) {
+      if (line * kLine < step_) __builtin_prefetch(ahead_ + line * kLine);
+    });
+    ahead_ += step_;
+  }
+  void store(float* row, const std::array<float, kTileColumns>& totals) const {
+    unroll<kTileColumns>([&](int c) {
+      if (count_ == kTileColumns || c < count_) row[first_ + c] = totals[c];
+    });
+  }
+
+ private:
+  static constexpr int64_t kStepBytes = kTileColumns * kLanes * sizeof(Element);
+  int64_t first_, count_, step_;
+  const char* ahead_;
+};
+
+// One column of each quarter of the matrix. A core reads several runs of memory much faster than
+// one, but the tile takes more instructions.
+template <class Element, bool kBypassesCaches>
+class FarApart {
+ public:
+  FarApart(const Product& p, int64_t number, int64_t row, int64_t rows)
+      : step_(divide_up(kLine * rows, p.rows)) {
+    constexpr int64_t kPrefetchBytes = 512, kElementBytes = sizeof(Element);
+    ahead_ = p.b.stride * kElementBytes * (row + p.rows - rows) / p.rows + kPrefetchBytes;
+    unroll<kTileColumns>([&](int c) {
+      const int64_t column = number + c * divide_up(p.columns, kTileColumns);
+      columns_[c] = column < p.columns ? column : number;
+    });
+  }
+
+  int64_t operator[](int c) const { return columns_[c]; }
+  void prefetch(const auto& weights, int64_t k) {
+    if (k * sizeof(Element) % kLine != 0) return;
+    unroll<kTileColumns>([&](int c) {
+      __builtin_prefetch(reinterpret_cast<const char*>(weights[c]) + ahead_, 0,
+                         kBypassesCaches ? 0 : 3);
+    });
+    ahead_ += step_;
+  }
+  void store(float* row, const std::array<float, kTileColumns>& totals) const {
+    unroll<kTileColumns>([&](int c) { row[columns_[c]] = totals[c]; });
+  }
+
+ private:
+  std::array<int64_t, kTileColumns> columns_;
+  int64_t step_, ahead_;
+};
+
+// Dot products of kRows rows with the columns of one tile. One that lacks a column repeats another.
+template <int kRows, Form kForm, class Columns, class Element>
 [[gnu::flatten]] void dot_tile(const Product& p, const Element* matrix, int64_t row,
-                               int64_t column) {
+                               int64_t number) {
   constexpr int kHalves = kForm == Form::Interleaved ? 2 : 1;
-  const int64_t columns = std::min<int64_t>(kTileColumns, p.columns - column);
+  Columns columns(p, number, row, kRows);
   const float* x = static_cast<const float*>(p.a.data) + row * p.a.stride;
   std::array<const Element*, kTileColumns> weights;
-  unroll<kTileColumns>([&](int c) {
-    weights[c] = matrix + (column + std::min<int64_t>(c, columns - 1)) * p.b.stride;
-  });
+  unroll<kTileColumns>([&](int c) { weights[c] = matrix + columns[c] * p.b.stride; });
   std::array<std::array<Floats, kTileColumns>, kRows> sums{};
   const auto add = [&](int64_t k, auto... lanes) {
     unroll<kHalves>([&](int half) {
@@ -51,41 +120,47 @@ template <int kRows, Form kForm, class Element>
       });
     });
   };
-  // Memory streams fastest in order, so what lies ahead is fetched as one run. The tiles that pass
-  // over the same columns share that work.
-  constexpr int64_t kLine = 64, kStepBytes = kTileColumns * kLanes * sizeof(Element);
-  const int64_t tile_bytes = kTileColumns * p.b.stride * sizeof(Element);
-  const int64_t step = divide_up(kStepBytes * kRows, p.rows);
-  const char* ahead = reinterpret_cast<const char*>(weights[0]) + tile_bytes + kPrefetchBytes +
-                      tile_bytes * row / p.rows;
   int64_t k = 0;
-  for (; k + kLanes <= p.depth; k += kLanes, ahead += step) {
-    unroll<divide_up(kStepBytes, kLine)>([&](int line) {
-      if (line * kLine < step) __builtin_prefetch(ahead + line * kLine);
-    });
+  for (; k + kLanes <= p.depth; k += kLanes) {
+    columns.prefetch(weights, k);
     add(k);
   }
   if (k < p.depth) add(k, first_lanes(p.depth - k));
-  unroll<kRows>([&](int r) {
-    const std::array totals = add_lanes_of_four(sums[r]);
-    float* result = p.result + (row + r) * p.columns + column;
-    unroll<kTileColumns>([&](int c) {
-      if (columns == kTileColumns || c < columns) result[c] = totals[c];
-    });
-  });
+  unroll<kRows>(
+      [&](int r) { columns.store(p.result + (row + r) * p.columns, add_lanes_of_four(sums[r])); });
+}
+
+template <Form kForm, class Columns, class Element>
+void dot_tiles(const Product& p, const Element* matrix, int64_t first, int64_t last) {
+  // As many as leave registers for the operands.
+  constexpr int kTileRows = kLanes == 16 ? 4 : kForm == Form::Interleaved ? 2 : 3;
+  for (int64_t number = first; number < last; ++number) {
+    int64_t row = 0;
+    for (; row + kTileRows <= p.rows; row += kTileRows)
+      dot_tile<kTileRows, kForm, Columns>(p, matrix, row, number);
+    for (; row + 2 <= p.rows; row += 2) dot_tile<2, kForm, Columns>(p, matrix, row, number);
+    if (row < p.rows) dot_tile<1, kForm, Columns>(p, matrix, row, number);
+  }
 }
 
 template <Form kForm, class Element>
-void dot_columns(const Product& p, const Element* matrix, int64_t first, int64_t last) {
-  // As many as leave registers for the operands.
-  constexpr int kTileRows = kLanes == 16 ? 4 : kForm == Form::Interleaved ? 2 : 3;
-  for (int64_t column = first; column < last; column += kTileColumns) {
-    int64_t row = 0;
-    for (; row + kTileRows <= p.rows; row += kTileRows)
-      dot_tile<kTileRows, kForm>(p, matrix, row, column);
-    for (; row + 2 <= p.rows; row += 2) dot_tile<2, kForm>(p, matrix, row, column);
-    if (row < p.rows) dot_tile<1, kForm>(p, matrix, row, column);
+void dot_columns(const Product& p, const Element* matrix) {
+  const int64_t tiles = divide_up(p.columns, kTileColumns);
+  auto* run = dot_tiles<kForm, Neighbours<Element>, Element>;
+  if (p.depth * p.columns < kLeastSharedElements) return run(p, matrix, 0, tiles);
+  constexpr int64_t kWeightBytes = kForm == Form::Single ? sizeof(Element) : 2;
+  if (4 * p.rows <= kLanes * kWeightBytes) {
+    run = should_bypass_caches(matrix, p.depth * p.columns * sizeof(Element))
+              ? dot_tiles<kForm, FarApart<Element, true>, Element>
+              : dot_tiles<kForm, FarApart<Element, false>, Element>;
   }
+  // Tasks are short, so that no thread waits long for one that has come late.
+  const int64_t count =
+      std::min(round_up(divide_up(kLeastSharedElements / 2, kTileColumns * p.depth), 4),
+               divide_up(tiles, thread_count()));
+  parallel_for(divide_up(tiles, count), [&](int64_t task) {
+    run(p, matrix, task * count, std::min((task + 1) * count, tiles));
+  });
 }
 
 // Adds kDepth rows of the matrix, scaled, to the result.
@@ -112,16 +187,19 @@ template <int kDepth, class Element>
   }
 }
 
-void multiply_columns(const Product& p, Form form, int64_t first, int64_t last) {
-  const auto* pairs = static_cast<const float*>(p.b.data);
-  if (form == Form::Interleaved) return dot_columns<Form::Interleaved>(p, pairs, first, last);
-  if (kLanes == 16 && form == Form::Pairs) return dot_columns<Form::Pairs>(p, pairs, first, last);
-  with_elements(p.b, [&](const auto* matrix) {
-    if (p.b.transposed) return dot_columns<Form::Single>(p, matrix, first, last);
+template <class Element>
+void add_all_rows(const Product& p, const Element* matrix) {
+  constexpr int64_t kTaskColumns = 2048;
+  const bool is_shared = p.depth * p.columns >= kLeastSharedElements;
+  const int64_t share = divide_up(p.columns, is_shared ? thread_count() : 1);
+  const int64_t width = round_up(divide_up(share, 1 + share / kTaskColumns), 16);
+  const auto add_columns = [&](int64_t task) {
+    const int64_t first = task * width, last = std::min(first + width, p.columns);
     int64_t k = 0;
     for (; k + 4 <= p.depth; k += 4) add_rows<4>(p, matrix, k, first, last);
     for (; k < p.depth; ++k) add_rows<1>(p, matrix, k, first, last);
-  });
+  };
+  parallel_for(divide_up(p.columns, width), std::cref(add_columns), is_shared);
 }
 
 // Gives the rows as float32, in the order that `form` needs.
@@ -152,16 +230,13 @@ void multiply_few_rows(Product p, bool pairs) {
     p.depth /= 2;
     p.b.stride /= 2;
   }
-  constexpr int64_t kLeastSharedElements = 1 << 14;
-  if (p.depth * p.columns < kLeastSharedElements) return multiply_columns(p, form, 0, p.columns);
-  // Each thread gets equally many tasks, which are long enough for memory to stream.
-  constexpr int64_t kTaskElements = 1 << 19, kTaskColumns = 2048;
-  const int64_t share = divide_up(p.columns, thread_count());
-  const int64_t tasks =
-      1 + (p.b.transposed ? share * p.depth / kTaskElements : share / kTaskColumns);
-  const int64_t width = round_up(divide_up(share, tasks), 16);
-  parallel_for(divide_up(p.columns, width), [&](int64_t task) {
-    multiply_columns(p, form, task * width, std::min((task + 1) * width, p.columns));
+  const auto* words = static_cast<const float*>(p.b.data);
+  if (form == Form::Interleaved) return dot_columns<Form::Interleaved>(p, words);
+  if constexpr (kLanes == 16) {
+    if (form == Form::Pairs) return dot_columns<Form::Pairs>(p, words);
+  }
+  with_elements(p.b, [&](const auto* matrix) {
+    p.b.transposed ? dot_columns<Form::Single>(p, matrix) : add_all_rows(p, matrix);
   });
 }
 
