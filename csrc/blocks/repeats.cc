@@ -64,14 +64,14 @@ class Search {
     if (!alone.empty()) cut(alone);
   }
 
-  std::vector<Range> run(bool for_replay) {
+  std::vector<Range> run(bool few_launches) {
     for (int round = 0; round < kMostRounds; ++round) {
       const Proposal best = best_proposal();
       if (best.gain < kLeastGain) break;
       cut(best.pieces);
     }
     cut(pieces_of_large_parts());
-    return for_replay ? bundled_for_replay() : bundled();
+    return few_launches ? bundled_evenly() : bundled();
   }
 
  private:
@@ -221,10 +221,10 @@ class Search {
     return line;
   }
 
-  // The graph never changes, so each loop gets the one size of bundle that leaves the fewest
-  // launches.
-  std::vector<Range> bundled_for_replay() const {
-    constexpr double kWorkOfABundle = 32 * kWorkOfALaunch;
+  // The counts of turns never change, so each loop gets the one size of bundle that leaves the
+  // fewest launches.
+  std::vector<Range> bundled_evenly() const {
+    constexpr double kWorkOfABundle = 32 * kWorkOfALaunch, kLargestBundle = kLargestBlock / 2;
     const auto line = places();
     std::vector<Range> ranges;
     for (auto run = line.begin(); run != line.end();) {
@@ -233,7 +233,7 @@ class Search {
                                     [&](const auto& each) { return each.second != run->second; });
       const auto turns = static_cast<int32_t>(end - std::exchange(run, end));
       const double most = std::min(kWorkOfABundle / costs_.work(first, first + part->length),
-                                   1.5 * kLargestBlock / costs_.size(first, first + part->length));
+                                   kLargestBundle / costs_.size(first, first + part->length));
       int32_t count = 1;
       for (int32_t more = 2; more <= turns && more <= most; ++more) {
         if (turns / more + turns % more < turns / count + turns % count) count = more;
@@ -328,10 +328,10 @@ std::vector<Range> divide_if_large(Range range, const Costs& costs) {
   return pieces;
 }
 
-std::vector<Range> find_repeats(const Sequence& sequence, const Costs& costs, bool for_replay) {
+std::vector<Range> find_repeats(const Sequence& sequence, const Costs& costs, bool few_launches) {
   // A larger graph has so many buffers that they cost far more than its launches.
   return Search(sequence, costs)
-      .run(for_replay && costs.size(0, sequence.size()) <= 4 * kLargestBlock);
+      .run(few_launches && costs.size(0, sequence.size()) <= 4 * kLargestBlock);
 }
 
 }  // namespace tpu::blocks

@@ -16,8 +16,8 @@ inline constexpr double kBlockCost = 8;
 
 // Divides the sequence so that little is left to compile once equal ranges are compiled only once,
 // and so that each range has enough work to be worth a launch.
-// Where nothing is recorded, as `for_replay`, a launch is all the host's work and weighs far more.
-std::vector<Range> find_repeats(const Sequence& sequence, const Costs& costs, bool for_replay);
+// With `few_launches`, a launch weighs far more.
+std::vector<Range> find_repeats(const Sequence& sequence, const Costs& costs, bool few_launches);
 
 // Divides a range into pieces of at most the largest block, where little has to be stored.
 std::vector<Range> divide_if_large(Range range, const Costs& costs);

@@ -65,7 +65,7 @@ class Splitter {
   Splitter(const Graph& graph, Signature signature, const std::vector<bool>& donatable,
            Splitting splitting)
       : by_turns_(splitting == Splitting::ByTurns),
-        for_replay_(splitting == Splitting::ForReplay),
+        few_launches_(splitting == Splitting::FewLaunches),
         graph_(graph),
         donatable_(donatable),
         inputs_(static_cast<int32_t>(graph.parameters.size()) - (signature.words > 0)),
@@ -103,7 +103,7 @@ class Splitter {
     }
     std::vector<Instance> found;
     std::unordered_map<Hash, int> counts;
-    for (const Range range : find_repeats(sequence_, costs_, for_replay_))
+    for (const Range range : find_repeats(sequence_, costs_, few_launches_))
       ++counts[found.emplace_back(sequence_, range).kind];
     const auto may_join = [&](const Instance& instance) {
       return counts[instance.kind] == 1 && !sequence_.stands_alone(instance.range.first);
@@ -290,7 +290,7 @@ class Splitter {
 
   // Then no choice may depend on how often anything occurs.
   bool by_turns_;
-  bool for_replay_;
+  bool few_launches_;
   const Graph& graph_;
   const std::vector<bool>& donatable_;
   int32_t inputs_, outputs_;

@@ -28,8 +28,8 @@ enum class Splitting : uint8_t {
   None,
   // Into whatever is the least to compile.
   ByRepeats,
-  // The same, but for few launches: what is small is compiled many times over in one block.
-  ForReplay,
+  // The same, for a program that will run very often: a block has several turns of what is small.
+  FewLaunches,
   // Into blocks that serve for any count of turns of its loops.
   ByTurns,
   // Each result is computed from the parameter in its place alone, and by a block of its own.

@@ -121,9 +121,18 @@ class ProgramSelector::Search {
             .signature = {shapes::count_words(trace_) + symbols, std::ssize(trace_.checks())},
             .donatable = donatable_,
             .flags = query_.flags,
-            .splitting = member_ && padding != nullptr ? Splitting::ByTurns
-                         : query_.is_replay            ? Splitting::ForReplay
-                                                       : Splitting::ByRepeats};
+            .splitting = splitting(padding != nullptr)};
+  }
+
+  // A program that appends to an input, and has come again with other sizes, is a step of a loop
+  // such as decoding. Like a replay, it will run so often that its launches matter.
+  Splitting splitting(bool is_padded) const {
+    if (member_ && is_padded) return Splitting::ByTurns;
+    const auto appends = [&](int32_t at) {
+      return trace_[at].op == ir::Op::Concat && trace_[at].operands[0]->op == ir::Op::Data;
+    };
+    const bool is_step = is_padded && std::ranges::any_of(trace_.output_positions(), appends);
+    return query_.is_replay || is_step ? Splitting::FewLaunches : Splitting::ByRepeats;
   }
 
   bool is_slow_to_compile() const {
