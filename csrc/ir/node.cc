@@ -17,6 +17,7 @@ void Value::destroy(const Node* node) noexcept {
   while (!dead.empty()) {
     auto* next = const_cast<Node*>(dead.back());
     dead.pop_back();
+    prefetch_earlier(next);
     for (Value& operand : next->operands) {
       const Node* released = std::exchange(operand.node_, nullptr);
       if (released->references.fetch_sub(1, std::memory_order_acq_rel) == 1) {

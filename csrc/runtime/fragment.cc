@@ -5,6 +5,7 @@
 
 #include "ir/build/builder.h"
 #include "ir/graph.h"
+#include "ir/node_memory.h"
 #include "runtime/transfer.h"
 
 namespace tpu::runtime {
@@ -159,7 +160,11 @@ Fragment::Recorded Fragment::record(const std::vector<Value>& arguments,
     if (key.high >= 0) values[key.high] = words[1];
   }
   Recorded recorded;
-  for (const int32_t at : order_) {
+  for (size_t i = 0; i < order_.size(); ++i) {
+    // The device's work has usually emptied the caches since the last time.
+    constexpr size_t kAhead = 8;
+    if (i + kAhead < order_.size()) prefetch(&trace_[order_[i + kAhead]]);
+    const int32_t at = order_[i];
     if (values[at]) continue;
     const OriginScope origin(trace_[at].origin);
     Values operands;

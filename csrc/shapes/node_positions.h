@@ -1,5 +1,6 @@
 #pragma once
 
+#include <bit>
 #include <vector>
 
 #include "ir/node.h"
@@ -12,6 +13,10 @@ class NodePositions {
  public:
   // -1 if it is not there.
   int32_t find(const ir::Node* node) const { return cells_[cell_of(node)].position; }
+
+  size_t size() const { return count_; }
+  // While it is empty.
+  void reserve(size_t count) { cells_.resize(std::max(cells_.size(), std::bit_ceil(2 * count))); }
 
   void insert(const ir::Node* node, int32_t position) {
     if (2 * ++count_ > cells_.size()) grow();

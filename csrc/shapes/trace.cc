@@ -1,6 +1,7 @@
 #include "shapes/trace.h"
 
 #include "ir/graph.h"
+#include "ir/node_memory.h"
 #include "shapes/windows.h"
 
 namespace tpu::shapes {
@@ -33,10 +34,15 @@ void add_motion(Hash& hash, const Slide& slide) {
 }  // namespace
 
 Trace::Trace(std::vector<Value> values) {
-  // Small enough for the allocator's quickest path, and it spares a cut most of the growing.
-  entries_.reserve(32);
-  operands_.reserve(256);
-  numbers_.reserve(128);
+  // A thread's traces are mostly alike, and growing would be a fifth of the time.
+  struct Room {
+    size_t entries = 32, operands = 256, numbers = 128, positions = 0;
+  };
+  thread_local Room latest;
+  entries_.reserve(latest.entries);
+  operands_.reserve(latest.operands);
+  numbers_.reserve(latest.numbers);
+  positions_.reserve(latest.positions);
   outputs_.reserve(values.size());
   output_positions_.reserve(values.size());
   for (Value& value : values) {
@@ -54,6 +60,7 @@ Trace::Trace(std::vector<Value> values) {
     output_positions_.push_back(position);
   }
   structure_.add_all(output_positions_);
+  latest = {entries_.size(), operands_.size(), numbers_.size(), positions_.size()};
 }
 
 int32_t Trace::visit(const Node* root) {
@@ -70,6 +77,7 @@ int32_t Trace::visit(const Node* root) {
     auto& [node, next, is_remembered] = path.back();
     if (next < node->operands.size()) {
       const Node* operand = node->operands[next++].node();
+      prefetch_earlier(operand);
       const bool shared = is_shared(operand);
       const int32_t known = shared ? positions_.find(operand) : -1;
       known >= 0 ? found.push_back(known) : path.push_back({operand, 0, shared});
