@@ -129,7 +129,11 @@ pjrt::Options Cpu::compiler_flags(const ir::Graph& graph) const {
   // The first would drop our barriers before fusion, which is what they are for. The second
   // hands small loops to an emitter that cannot handle them.
   std::string disabled = "cse_barrier_expander,small-while-loop-hoisting";
-  if (has_kernels_ && has_small_loops(graph)) disabled += ",cpu-parallel-task-assigner";
+  if (has_kernels_ && has_small_loops(graph)) {
+    // Only the kernels can use more cores then, and XLA's other threads would be in their way.
+    disabled += ",cpu-parallel-task-assigner";
+    flags.emplace_back("xla_cpu_enable_concurrency_optimized_scheduler", false);
+  }
   flags.emplace_back("xla_disable_hlo_passes", disabled);
   return flags;
 }
