@@ -81,10 +81,11 @@ void multiply(const Product& product) {
     return parallel_for(p.batch,
                         [&](int64_t index) { multiply_few_rows(member(p, index), pairs); });
   }
-  Block::for_each(p.batch, p.rows, p.depth, p.columns, [&](const Block& block) {
+  const auto multiply_part = [&](const Block& block) {
     const Product one = member(p, block.batch);
     multiply_block(block, one.a, p.depth, ProductEnds(one, block), pairs);
-  });
+  };
+  Block::for_each(p.batch, p.rows, p.depth, p.columns, multiply_part, !Strip::is_in_place(p.a));
 }
 
 extern const VectorKernels kTable{multiply,        convolve,        attend, attend_backward,

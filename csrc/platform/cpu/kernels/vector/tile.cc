@@ -100,11 +100,14 @@ void Panels::fill(const Matrix& source) const {
   });
 }
 
-Strip Strip::of(const Matrix& source, int64_t rows, int64_t depth, float* room) {
+bool Strip::is_in_place(const Matrix& source) {
   // Rows a whole number of pages apart share one set of the L1 cache.
   static const bool set_has_room = sysconf(_SC_LEVEL1_DCACHE_ASSOC) > kStripRows + 2;
-  if (!source.bfloat16 && !source.transposed && (set_has_room || source.stride % 1024 != 0))
-    return {static_cast<const float*>(source.data), rows, source.stride, 1};
+  return !source.bfloat16 && !source.transposed && (set_has_room || source.stride % 1024 != 0);
+}
+
+Strip Strip::of(const Matrix& source, int64_t rows, int64_t depth, float* room) {
+  if (is_in_place(source)) return {static_cast<const float*>(source.data), rows, source.stride, 1};
   const int64_t stride = floats(depth) / kStripRows;
   with_elements(source, [&](const auto* elements) {
     if (source.transposed) {
@@ -132,10 +135,13 @@ void multiply_tile(const Strip& strip, const Panels& panels, int64_t column, int
 }
 
 void Block::for_each(int64_t batch, int64_t rows, int64_t depth, int64_t columns,
-                     const std::function<void(const Block&)>& visit) {
+                     const std::function<void(const Block&)>& visit, bool copies_strips) {
   constexpr int64_t kLeastSharedWork = 1 << 20;
   const int64_t threads = batch * rows * depth * columns < kLeastSharedWork ? 1 : thread_count();
-  int64_t down = divide_up(rows, kBlockRows), across = divide_up(columns, kBlockColumns);
+  // Narrower blocks are deeper and pass less often over their sums, but more often over the strips.
+  const bool is_narrow = kLanes == 8 && depth > kBlockDepth && !copies_strips;
+  int64_t down = divide_up(rows, kBlockRows),
+          across = divide_up(columns, kBlockColumns / (is_narrow ? 2 : 1));
   // A few blocks are cut further until each thread gets as many. A cut across the longer side
   // makes the threads copy less twice.
   while (batch * down * across < 8 * threads && batch * down * across % threads != 0)

@@ -32,6 +32,7 @@ struct Strip {
   int64_t rows, row_stride, depth_stride;
 
   // Where they lie if that is as fast, or else copied to `room`, of floats(depth).
+  static bool is_in_place(const Matrix& source);
   static Strip of(const Matrix& source, int64_t rows, int64_t depth, float* room);
   static int64_t floats(int64_t depth) { return kStripRows * (round_up(depth, kLanes) + kLanes); }
 };
@@ -53,7 +54,7 @@ struct Block {
 
   // Calls visit for each block of a product, on all threads.
   static void for_each(int64_t batch, int64_t rows, int64_t depth, int64_t columns,
-                       const std::function<void(const Block&)>& visit);
+                       const std::function<void(const Block&)>& visit, bool copies_strips = true);
 };
 
 // What varies between products and convolutions. Rows and columns count from the block's first.
