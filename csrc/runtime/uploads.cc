@@ -1,5 +1,7 @@
 #include "runtime/uploads.h"
 
+#include "host/machine.h"
+
 namespace tpu::runtime {
 namespace {
 
@@ -44,7 +46,16 @@ void Uploads::add(const AllocationPtr& allocation) {
   for (const AllocationPtr& oldest : alive) oldest->buffer();
 }
 
-void Uploads::note_sent_as_is(ir::DType dtype, const ir::Dims& shape) { note(dtype, shape, true); }
+void Uploads::note_sent_as_is(ir::DType dtype, const ir::Dims& shape) {
+  note(dtype, shape, true);
+  // A model's first program sends all its weights that wait. The heap would keep their room.
+  constexpr int64_t kMostFreedBytes = 32 << 20;
+  const int64_t bytes = ir::product(shape) * width(dtype);
+  if (bytes <= kAlwaysWaitingBytes || (freed_bytes_ += bytes) < kMostFreedBytes) return;
+  freed_bytes_ = 0;
+  host::release_free_heap();
+}
+
 void Uploads::note_padded(ir::DType dtype, const ir::Dims& shape) { note(dtype, shape, false); }
 
 void Uploads::note(ir::DType dtype, const ir::Dims& shape, bool is_used_as_is) {

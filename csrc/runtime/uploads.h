@@ -30,6 +30,7 @@ class Uploads {
   // Some of these may have been sent or freed since, so the sum of their bytes is an upper bound.
   std::deque<std::weak_ptr<const Allocation>> waiting_;
   int64_t bytes_ = 0;
+  std::atomic<int64_t> freed_bytes_{0};
 };
 
 }  // namespace tpu::runtime

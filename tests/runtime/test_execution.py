@@ -96,6 +96,25 @@ def test_uploads_do_not_pile_up_behind_a_loop_that_reads_nothing(unverified):
     assert torch.tpu.max_memory_allocated() - held < 12 * batch.nbytes
 
 
+def test_weights_that_waited_on_the_host_are_not_held_twice():
+    script = """
+        import pathlib, re, torch
+        def megabytes(field):
+            status = pathlib.Path("/proc/self/status").read_text()
+            return int(re.search(field + r":\\s*(\\d+)", status)[1]) >> 10
+        def total(count, size):
+            weights = [torch.ones(size).to("tpu") for _ in range(count)]
+            before = megabytes("VmRSS")
+            assert sum(x[0] for x in weights).item() == count
+            return megabytes("VmHWM") - before
+        total(50, 4)
+        print(total(50, 1 << 20))
+    """
+    # As the heap is once a large tensor has been freed.
+    heap = {"MALLOC_MMAP_THRESHOLD_": 32 << 20, "MALLOC_TRIM_THRESHOLD_": 1 << 30}
+    assert int(run_python(script, **heap).stdout) < 100  # of 200
+
+
 def test_a_deep_graph_is_destroyed_without_recursion():
     script = """
         import threading, torch
