@@ -108,7 +108,7 @@ if(TORCH_TPU_TESTS)
   endforeach()
   target_link_libraries(posing_plugin PRIVATE torch_tpu_core)
   file(GLOB TEST_SOURCES CONFIGURE_DEPENDS tests/native/*_test.cc)
-  add_executable(core_test tests/native/testing.cc ${TEST_SOURCES})
+  add_executable(core_test tests/native/testing.cc csrc/platform/cpu/kernels/parallel.cc ${TEST_SOURCES})
   target_link_libraries(core_test PRIVATE torch_tpu_core)
   # Optimising these would take longer than running them.
   foreach(target strict_plugin posing_plugin core_test)

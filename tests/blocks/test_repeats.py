@@ -70,6 +70,25 @@ def test_more_layers_reuse_the_blocks_of_fewer(attends, forward):
     assert deep["blocks_compiled"] <= (0 if forward is checkpointed else shallow["blocks_compiled"])
 
 
+def test_a_step_that_appends_to_caches_launches_several_layers_at_once():
+    def decode(device, model, x):
+        caches = [torch.zeros(3, 512).to(device) for _ in model]
+        for _ in range(5):
+            with counting() as grown:
+                for index, layer in enumerate(model):
+                    caches[index] = torch.cat([caches[index], x])
+                    x = layer(x + caches[index].mean(0))
+                x.cpu()
+            launches.append(grown["launches"])
+        return x, caches
+
+    launches = []
+    model = stack(24, 512).requires_grad_(False)
+    compare(decode, model, torch.randn(1, 512))
+    first, *_, last = launches[5:]
+    assert first >= 24 and last <= 6
+
+
 def test_a_deep_model_trains_in_blocks():
     with counting() as grown:
         compare(train, stack(40), torch.randn(2, 5, 8))

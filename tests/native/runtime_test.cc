@@ -106,6 +106,27 @@ TEST(threads_share_the_blocks_of_long_loops) {
   EXPECT(metrics.blocks_compiled - before <= 3);
 }
 
+// From its second run on, the device's launcher takes such a program.
+TEST(threads_go_on_while_their_long_programs_are_launched) {
+  start();
+  constexpr int kTurns = 2600;
+  const auto& metrics = Runtime::get().diagnostics.metrics;
+  const int64_t launches = metrics.launches, executions = metrics.executions;
+  on_threads([&](int thread) {
+    Slot x(0), kept(0);
+    x.set(filled(4, 0));
+    for (int round = 1; round <= 4; ++round) {
+      for (int turn = 0; turn < kTurns; ++turn)
+        x.set(ir::abs(x.get()) + ir::scalar(1, ir::DType::F32));
+      cut(0);
+      if (round == 1 + thread % 3) kept.set(x.get());
+    }
+    EXPECT(last_of(kept) == static_cast<float>(kTurns * (1 + thread % 3)));
+    EXPECT(last_of(x) == 4 * kTurns);
+  });
+  EXPECT(metrics.launches - launches > 32 * (metrics.executions - executions));
+}
+
 // Each thread adds to a total of its own, and its fourth term fails a check.
 TEST(threads_drop_their_own_updates_and_get_their_own_errors) {
   start();
