@@ -75,8 +75,11 @@ void Data::set_allocation(AllocationPtr allocation) {
 }
 
 HostBytes Data::elements() const {
-  const std::scoped_lock lock(mutex_);
-  return elements_ || !allocation_ ? elements_ : allocation_->elements();
+  std::unique_lock lock(mutex_);
+  if (elements_ || !allocation_) return elements_;
+  const AllocationPtr allocation = allocation_;
+  lock.unlock();
+  return allocation->elements();
 }
 
 void Data::keep_elements(HostBytes elements) {

@@ -13,7 +13,9 @@ using cpu_kernels::parallel_for;
 bool runs_each_task_once(int64_t count) {
   std::vector<int> runs(count);
   parallel_for(count, [&](int64_t task) {
-    parallel_for(2, [&](int64_t inner) { runs[task] += static_cast<int>(inner); });
+    parallel_for(2, [&](int64_t inner) {
+      if (inner == 1) ++runs[task];
+    });
   });
   return std::ranges::count(runs, 1) == count;
 }
