@@ -237,6 +237,15 @@ TEST(a_product_of_narrow_floats_is_widened) {
   EXPECT(After("widen-products", matmul(x, x, Precision::Highest)).count(Op::Convert) == 2);
 }
 
+TEST(a_vector_is_stored_before_a_narrow_matrix_is_multiplied_by_it) {
+  const auto barriers = [](const Dims& left, const Dims& right) {
+    const Value a = abs(input(left, DType::BF16)), b = abs(input(right, DType::BF16));
+    return After("widen-products", matmul(a, b, Precision::Highest)).count(Op::Barrier);
+  };
+  EXPECT(barriers({1, 8}, {8, 32}) == 1 && barriers({32, 8}, {8, 1}) == 1);
+  EXPECT(barriers({2, 8}, {8, 32}) == 0 && barriers({1, 8}, {8, 4}) == 0);
+}
+
 TEST(only_a_float32_is_made_odd_on_its_way_to_float8) {
   const auto casts = [](DType from) {
     return After("round-to-float8-once", convert(input({4}, from), DType::F8E5M2))

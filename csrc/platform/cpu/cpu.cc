@@ -21,8 +21,16 @@ namespace {
 // XLA means to hand a product of narrow floats to a library. If it then simplifies the product into
 // one that the library does not take, the program fails as it runs.
 ir::Value widen_product(const ir::Node& node, const ir::Values& operands) {
+  using namespace ir;
   if (operands[0].dtype() == node.dtype) return {};
-  return with_operands(node, {convert(operands[0], node.dtype), convert(operands[1], node.dtype)});
+  Values wide{convert(operands[0], node.dtype), convert(operands[1], node.dtype)};
+  // A product with a vector becomes one loop, which would compute the vector anew for each sum.
+  constexpr int64_t kLeastSums = 16;
+  for (int64_t side = 0; side < 2 && product(node.shape) >= kLeastSums; ++side) {
+    if (node.shape[node.shape.size() - 2 + side] == 1)
+      wide[side] = make(Op::Barrier, node.dtype, wide[side].shape(), {wide[side]});
+  }
+  return with_operands(node, wide);
 }
 
 // XLA's library copies a transposed right operand one element at a time, which for a few rows is

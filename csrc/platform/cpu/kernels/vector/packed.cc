@@ -53,7 +53,7 @@ enum class Form : uint8_t {
   Fixed
 };
 
-Ints multiply_shorts(Ints a, [[maybe_unused]] Ints b) {
+[[maybe_unused]] Ints multiply_shorts(Ints a, [[maybe_unused]] Ints b) {
 #if defined(__AVX2__) && !defined(__AVX512F__)
   a = reinterpret_cast<Ints>(
       _mm256_madd_epi16(reinterpret_cast<__m256i>(a), reinterpret_cast<__m256i>(b)));
