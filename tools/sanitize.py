@@ -14,6 +14,8 @@ SLICE = [
     "tests/ops/test_errors_and_fallback.py",
     "tests/tensor/test_random_programs.py",
     "tests/platform/test_cpu_kernels.py",
+    "tests/graphs/test_graphs.py",
+    "tests/graphs/test_decoding.py",
 ]
 SETTINGS = {
     "TPU_SKIP_MDS_QUERY": "1",
