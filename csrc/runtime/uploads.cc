@@ -51,7 +51,8 @@ void Uploads::note_sent_as_is(ir::DType dtype, const ir::Dims& shape) {
   // A model's first program sends all its weights that wait. The heap would keep their room.
   constexpr int64_t kMostFreedBytes = 32 << 20;
   const int64_t bytes = ir::product(shape) * width(dtype);
-  if (bytes <= kAlwaysWaitingBytes || (freed_bytes_ += bytes) < kMostFreedBytes) return;
+  if (bytes > kAlwaysWaitingBytes) freed_bytes_ += bytes;
+  if (freed_bytes_ < kMostFreedBytes) return;
   freed_bytes_ = 0;
   host::release_free_heap();
 }

@@ -34,7 +34,7 @@ void add_motion(Hash& hash, const Slide& slide) {
 }  // namespace
 
 Trace::Trace(std::vector<Value> values) {
-  // A thread's traces are mostly alike, and growing would be a fifth of the time.
+  // A thread's traces are mostly alike, so the last one says how much room to make.
   struct Room {
     size_t entries = 32, operands = 256, numbers = 128, positions = 0;
   };
